@@ -1,0 +1,1 @@
+"""Finding the spans of plain text."""

@@ -1,0 +1,1 @@
+"""Documents, facts, and their encoding as tokens with blocks."""

@@ -1,0 +1,117 @@
+"""Documents and their facts, and the check of a corpus row."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import Any
+
+from colmlm_hf.errors import CoLMLMError
+
+MAX_VALUE_CHARACTERS = 1000
+
+
+@dataclass(frozen=True)
+class Fact:
+    """The span `text[start:end]` of a document. `question` and the paraphrase `answer` only matter to training."""
+
+    start: int
+    end: int
+    question: str | None = None
+    answer: str | None = None
+
+
+@dataclass(frozen=True)
+class Document:
+    """`facts` are in order and do not overlap; None means that nobody has looked for spans yet."""
+
+    id: str
+    title: str
+    text: str
+    facts: tuple[Fact, ...] | None = None
+    metadata: dict[str, Any] = field(default_factory=dict)
+
+    def content_hash(self) -> str:
+        spans = None if self.facts is None else [(fact.start, fact.end) for fact in self.facts]
+        return _digest([self.title, self.text, spans])
+
+
+def _digest(content: Any) -> str:
+    return hashlib.sha256(json.dumps(content).encode()).hexdigest()
+
+
+def check_text(text: Any, name: str) -> str:
+    """`text` if it is a string that a tokenizer and SQLite can take."""
+    if not isinstance(text, str):
+        raise CoLMLMError(f"{name} must be a string, not {type(text).__name__}.")
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise CoLMLMError(f"{name} is not valid Unicode at character {error.start}. Remove that character.") from None
+    return text
+
+
+def check_value(value: str) -> str:
+    if not check_text(value, "A value").strip():
+        raise CoLMLMError("A value cannot be blank. To remove a fact, delete it.")
+    if len(value) > MAX_VALUE_CHARACTERS:
+        raise CoLMLMError(f"A value has {len(value)} characters, over the limit of {MAX_VALUE_CHARACTERS}. Shorten it.")
+    return value
+
+
+def parse_document(row: Any, where: str) -> Document:
+    """Check a corpus row. `where` names it in errors, such as "notes.jsonl, line 3"."""
+    if isinstance(row, Document):
+        return row
+    try:
+        return _parse(row)
+    except CoLMLMError as error:
+        raise CoLMLMError(f"{where}: {error}") from None
+
+
+def _parse(row: Any) -> Document:
+    if not isinstance(row, Mapping):
+        raise CoLMLMError(f'expected an object such as {{"text": "..."}}, not {type(row).__name__}.')
+    if row.get("text") is None:
+        raise CoLMLMError(f'no "text" among the fields {list(row)}. Put the document in "text".')
+    text = check_text(row["text"], '"text"')
+    title = _label(row, "title")
+    facts = None if row.get("facts") is None else _parse_facts(row["facts"], text)
+    metadata = row.get("metadata") or {}
+    try:
+        metadata = json.loads(json.dumps({**metadata}, allow_nan=False))
+    except (TypeError, ValueError):
+        raise CoLMLMError('"metadata" must be an object of plain JSON values.') from None
+    return Document(_label(row, "id") or _digest([title, text])[:12], title, text, facts, metadata)
+
+
+def _label(row: Mapping[str, Any], name: str) -> str:
+    value = row.get(name)
+    if value is None:
+        return ""
+    return str(value) if type(value) in (int, float) else check_text(value, f'"{name}"')
+
+
+def _parse_facts(items: Any, text: str) -> tuple[Fact, ...]:
+    if not isinstance(items, list | tuple):
+        raise CoLMLMError('"facts" must be a list of {"start": ..., "end": ...}.')
+    facts = sorted((_parse_fact(item, text) for item in items), key=lambda fact: fact.start)
+    for one, other in pairwise(facts):
+        if other.start < one.end:
+            raise CoLMLMError(f"the spans {one.start}:{one.end} and {other.start}:{other.end} overlap. Keep one.")
+    return tuple(facts)
+
+
+def _parse_fact(item: Any, text: str) -> Fact:
+    if not isinstance(item, Mapping) or any(type(item.get(name)) is not int for name in ("start", "end")):
+        raise CoLMLMError(f'the fact {item!r} needs whole numbers as "start" and "end".')
+    start, end = item["start"], item["end"]
+    if not 0 <= start < end <= len(text) or text[start:end].isspace():
+        raise CoLMLMError(
+            f"the span {start}:{end} is blank or outside the text of {len(text)} characters. "
+            'Give character offsets into "text".'
+        )
+    span = check_value(text[start:end])
+    start, end = end - len(span.lstrip()), start + len(span.rstrip())
+    return Fact(start, end, _label(item, "question") or None, _label(item, "answer") or None)

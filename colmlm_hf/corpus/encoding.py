@@ -1,0 +1,136 @@
+"""Documents and questions as the token sequences that training and indexing read."""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from colmlm_hf.corpus.documents import Document
+from colmlm_hf.corpus.markup import ControlIds, start_ids, text_ids, tokenize
+from colmlm_hf.corpus.sentences import Sentences
+from colmlm_hf.errors import CoLMLMError
+
+
+class Branch(NamedTuple):
+    """Tokens that continue the first `after` tokens of a passage, and that nothing else attends to."""
+
+    after: int
+    ids: list[int]
+
+
+@dataclass
+class Passage:
+    """One sequence for the model: a window of a document, or a question."""
+
+    ids: list[int]
+    predicted: list[bool]  # whether each token is a target of the next-token loss
+    keys: list[int] = field(default_factory=list)  # where `<FACT>`, or a question's `<FACT-q>`, is the input
+    branches: list[Branch] = field(default_factory=list)  # one per key, for late keys
+
+    def __len__(self) -> int:
+        return len(self.ids) + sum(len(branch.ids) for branch in self.branches)
+
+    def extend(self, ids: Sequence[int], predicted: bool) -> None:
+        self.ids += ids
+        self.predicted += [predicted] * len(ids)
+
+
+class _Block(NamedTuple):
+    before: int  # the span's first token
+    span_end: int  # one past its last token
+    sentence_end: int
+    ids: list[int]  # the value and `</FACT>`
+    span: str
+
+
+class Encoder:
+    """Inserts blocks into text that is tokenized once, so that without them the ids are those of the plain text."""
+
+    def __init__(self, tokenizer: Any, control: ControlIds, window: int, late_keys: bool = False) -> None:
+        self.tokenizer, self.control, self.window, self.late_keys = tokenizer, control, window, late_keys
+        self.start = start_ids(tokenizer)
+        self.newline = text_ids(tokenizer, "\n")
+
+    def question(self, text: str, max_length: int | None = None) -> Passage:
+        ids = [*self.start, *text_ids(self.tokenizer, text)]
+        ids = [*(ids if max_length is None else ids[: max_length - 1]), self.control.question]
+        return Passage(ids, [False] * len(ids), [len(ids) - 1])
+
+    def document(self, document: Document, values: Sequence[str] | None = None, eos: bool = False) -> list[Passage]:
+        """Windows that each begin with the title and have at most `window` tokens, unless one block needs more.
+
+        Their keys, taken in order, are the document's facts. `values` replace the spans inside the blocks.
+        """
+        head = f"{document.title}\n\n" if document.title else ""
+        encoding = tokenize(self.tokenizer, head + document.text, return_offsets_mapping=True)
+        ids = encoding["input_ids"] + ([self.tokenizer.eos_token_id] if eos else [])
+        ends = [end - len(head) for _, end in encoding["offset_mapping"]]
+        starts = [start - len(head) for start, _ in encoding["offset_mapping"]]
+        sentences = Sentences(document.text)
+
+        def token_at(offset: int) -> int:
+            # Some tokenizers give the space before a word, or before any digit, a token of its own.
+            return bisect_right(ends, offset - (document.text[offset - 1 : offset] == " "))
+
+        blocks = []
+        for index, fact in enumerate(document.facts or ()):
+            span = document.text[fact.start : fact.end]
+            space = " " if document.text[fact.start - 1 : fact.start] == " " else ""
+            value = text_ids(self.tokenizer, space + (span if values is None else values[index]))
+            before = token_at(fact.start)
+            span_end = max(before + 1, bisect_left(starts, fact.end))
+            sentence_end = max(span_end, bisect_left(starts, sentences.around(fact.start, fact.end)[1]))
+            blocks.append(_Block(before, span_end, sentence_end, [*value, self.control.fact_end], span))
+
+        body = bisect_right(ends, 0)
+        prefix = [*self.start, *ids[:body]]
+        if len(prefix) > self.window // 2:
+            raise CoLMLMError(
+                f"The title of document {document.id!r} has {len(prefix)} tokens, over the limit of "
+                f"{self.window // 2}. Shorten it."
+            )
+        breaks = {token_at(start) for start in sentences.starts}
+        firsts = [block.before for block in blocks]
+        passages: list[Passage] = []
+        for first, last in _windows(body, len(ids), blocks, breaks, self.window - len(prefix)):
+            passage = Passage([], [])
+            passage.extend(prefix, predicted=not passages)
+            self._fill(passage, ids, first, last, blocks[bisect_left(firsts, first) : bisect_left(firsts, last)])
+            passages.append(passage)
+        return passages
+
+    def _fill(self, passage: Passage, ids: list[int], first: int, last: int, blocks: list[_Block]) -> None:
+        length_after = {}  # a token's end in the plain ids -> its end in the passage
+        waiting = blocks[::-1]
+        for index in range(first, last):
+            while waiting and waiting[-1].before == index:
+                passage.keys.append(len(passage.ids))
+                passage.extend([self.control.fact], predicted=True)
+                passage.extend(waiting.pop().ids, predicted=False)
+            passage.extend([ids[index]], predicted=True)
+            length_after[index + 1] = len(passage.ids)
+        if self.late_keys:
+            for block in blocks:
+                again = [*self.newline, *text_ids(self.tokenizer, f" {block.span}"), self.control.question]
+                passage.branches.append(Branch(length_after[min(block.sentence_end, last)], again))
+
+
+def _windows(first: int, end: int, blocks: list[_Block], breaks: set[int], room: int) -> Iterator[tuple[int, int]]:
+    """Cut tokens `first:end` into ranges that fit `room`: between sentences if possible, and never inside a span."""
+    cost = [1] * end
+    inside: set[int] = set()
+    for block in blocks:
+        cost[block.before] += 1 + len(block.ids)
+        inside.update(range(block.before + 1, block.span_end))
+    while first < end:
+        last, used = first + 1, cost[first]
+        while last < end and used + cost[last] <= room:
+            last, used = last + 1, used + cost[last]
+        if last < end:
+            cuts = [cut for cut in range(last, first, -1) if cut not in inside]
+            if cuts:
+                last = next((cut for cut in cuts if cut in breaks), cuts[0])
+            while last in inside:
+                last += 1
+        yield first, last
+        first = last

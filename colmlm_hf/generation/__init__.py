@@ -1,0 +1,1 @@
+"""Decoding with lookups: rows, an engine and a method."""

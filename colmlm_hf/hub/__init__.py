@@ -1,0 +1,1 @@
+"""Transfer from the Hub. Knows folders, not the classes that read them."""

@@ -1,0 +1,1 @@
+"""Writing to a knowledge base: reading files, computing keys, editing."""

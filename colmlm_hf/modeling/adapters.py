@@ -1,0 +1,76 @@
+"""Adapter folders: PEFT's files, plus what a Co-LMLM needs on top of its backbone."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file, save_file
+
+from colmlm_hf.errors import CoLMLMError
+from colmlm_hf.modeling.config import FORMAT_VERSION, check_format
+from colmlm_hf.modeling.keys import KeyRecipe
+
+SETTINGS = "colmlm_adapter.json"
+_WEIGHTS, _POOLING = "adapter_model.safetensors", "pooling.safetensors"
+FILES = (SETTINGS, "adapter_config.json", _WEIGHTS, _POOLING)
+_FIELDS = ("method", "key_recipe", "key_space", "earlier_key_spaces", "retrieval_threshold")
+
+
+def is_adapter(folder: str | Path) -> bool:
+    return (Path(folder) / SETTINGS).is_file()
+
+
+def read_settings(folder: Path) -> dict[str, Any]:
+    settings = json.loads((folder / SETTINGS).read_bytes())
+    check_format(settings["format_version"])
+    return settings
+
+
+def add_lora(model: Any, rank: int, alpha: int, target_modules: list[str] | str, revision: str | None) -> Any:
+    """Wrap `model` for PEFT training of LoRA and of the control tokens' rows."""
+    from peft import LoraConfig, get_peft_model
+
+    ids = list(model.config.control_ids)
+    rows = ids if model.config.tie_word_embeddings else {"embed_tokens": ids, "lm_head": ids}
+    config = LoraConfig(
+        r=rank, lora_alpha=alpha, target_modules=target_modules, trainable_token_indices=rows, task_type="CAUSAL_LM"
+    )
+    return get_peft_model(model, config, revision=revision)
+
+
+def complete_adapter(peft_model: Any, folder: Path) -> None:
+    """Add our files to a folder that PEFT has just saved."""
+    model, peft_config = peft_model.get_base_model(), peft_model.active_peft_config
+    settings = {
+        "format_version": FORMAT_VERSION,
+        "backbone": peft_config.base_model_name_or_path,
+        "backbone_revision": peft_config.revision,
+        **{name: getattr(model.config, name) for name in _FIELDS},
+    }
+    (folder / SETTINGS).write_text(json.dumps(settings, indent=2) + "\n", encoding="utf-8")
+    if model.pooling is not None:
+        save_file({name: table.contiguous() for name, table in model.pooling.state_dict().items()}, folder / _POOLING)
+
+
+def store_in_half_precision(folder: Path) -> None:
+    for path in (folder / _WEIGHTS, folder / _POOLING):
+        if path.exists():
+            save_file({name: tensor.half() for name, tensor in load_file(path).items()}, path, {"format": "pt"})
+
+
+@torch.no_grad()
+def merge_adapter(model: Any, folder: Path) -> Any:
+    """`model`, the adapter's backbone in fp32, with the adapter merged into its weights."""
+    from peft import PeftModel
+
+    if not (folder / _WEIGHTS).is_file():  # PEFT would fall back on a pickle
+        raise CoLMLMError(f"The adapter in {folder} has no {_WEIGHTS}. Copy the whole folder again.")
+    settings = read_settings(folder)
+    model = PeftModel.from_pretrained(model, str(folder), torch_device="cpu").merge_and_unload()
+    model._set_key_recipe(KeyRecipe(**settings["key_recipe"]))
+    if model.pooling is not None:
+        model.pooling.load_state_dict(load_file(folder / _POOLING))
+    model.config.update({name: settings[name] for name in _FIELDS})
+    model.name_or_path = model.config.name_or_path = str(folder)
+    return model.requires_grad_(True).eval()

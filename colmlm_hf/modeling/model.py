@@ -1,0 +1,84 @@
+"""The model: a plain decoder under its own weight names, with lookups in `generate`."""
+
+import uuid
+from dataclasses import asdict, dataclass
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+from transformers import AutoModel, Cache, GenerationMixin, PreTrainedModel
+from transformers.modeling_outputs import CausalLMOutputWithPast
+from transformers.utils import can_return_tuple
+
+from colmlm_hf.modeling.config import CoLMLMConfig
+from colmlm_hf.modeling.keys import KeyRecipe, Pooling
+
+
+@dataclass
+class CoLMLMOutput(CausalLMOutputWithPast):
+    """A causal LM's output, and the final states [batch, length, hidden] that keys and queries are made of."""
+
+    last_hidden_state: Tensor | None = None
+
+
+class CoLMLMForCausalLM(PreTrainedModel, GenerationMixin):
+    """A causal language model that queries a knowledge base with its hidden state whenever it emits `<FACT>`."""
+
+    config_class = CoLMLMConfig
+    base_model_prefix = "model"
+    supports_gradient_checkpointing = True
+    _supports_sdpa = True
+    _tied_weights_keys: ClassVar = {"lm_head.weight": "model.embed_tokens.weight"}
+
+    def __init__(self, config: CoLMLMConfig) -> None:
+        super().__init__(config)
+        config.key_space = config.key_space or uuid.uuid4().hex
+        self.model = AutoModel.from_config(config.text_config)
+        self.lm_head = nn.Linear(config.text_config.hidden_size, config.text_config.vocab_size, bias=False)
+        self._set_key_recipe(KeyRecipe(**(config.key_recipe or {})))
+        self.post_init()
+
+    def _set_key_recipe(self, recipe: KeyRecipe) -> None:
+        self.config.key_recipe = asdict(recipe)
+        vocab_size, hidden_size = self.lm_head.weight.shape
+        self.pooling = Pooling(vocab_size, hidden_size).to(self.lm_head.weight) if recipe.pooled_weight else None
+
+    @can_return_tuple
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        cache: Cache | None = None,
+        inputs_embeds: Tensor | None = None,
+        labels: Tensor | None = None,
+        use_cache: bool | None = None,
+        logits_to_keep: int | Tensor = 0,
+        **kwargs: Any,
+    ) -> CoLMLMOutput:
+        """The backbone's forward pass. `logits_to_keep` also takes a boolean mask [batch, length]."""
+        outputs = self.model(
+            input_ids=input_ids,
+            attention_mask=attention_mask,
+            position_ids=position_ids,
+            cache=kwargs.pop("past_key_values", cache),
+            inputs_embeds=inputs_embeds,
+            use_cache=use_cache,
+            **kwargs,
+        )
+        states = outputs.last_hidden_state
+        if isinstance(logits_to_keep, int):
+            logits = self.lm_head(states[:, -logits_to_keep:])
+        else:
+            logits = self.lm_head(states[logits_to_keep] if logits_to_keep.ndim == 2 else states[:, logits_to_keep])
+        loss = None
+        if labels is not None:
+            loss = self.loss_function(logits=logits, labels=labels, vocab_size=logits.shape[-1], **kwargs)
+        return CoLMLMOutput(
+            loss=loss,
+            logits=logits,
+            cache=outputs.cache,
+            hidden_states=outputs.hidden_states,
+            attentions=outputs.attentions,
+            last_hidden_state=states,
+        )

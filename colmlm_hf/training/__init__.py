@@ -1,0 +1,1 @@
+"""The Trainer, its collator, and the entry point of `training/pretrain.py`."""

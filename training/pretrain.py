@@ -1,0 +1,6 @@
+"""Train a Co-LMLM: accelerate launch training/pretrain.py --config training/recipes/starter.yaml"""
+
+from colmlm_hf.training.pretrain import main
+
+if __name__ == "__main__":
+    main()
