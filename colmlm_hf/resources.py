@@ -18,5 +18,7 @@ def find_preset(folder: str, name: str, suffix: str) -> Path:
         return Path(name)
     presets = {path.stem.lower(): path for path in sorted((_PRESETS / folder).glob(f"*{suffix}"))}
     if name.lower() not in presets:
-        raise CoLMLMError(f"{name!r} is neither a file nor a preset. Give a {suffix} file or one of: {', '.join(presets)}.")
+        raise CoLMLMError(
+            f"{name!r} is neither a file nor a preset. Give a {suffix} file or one of: {', '.join(presets)}."
+        )
     return presets[name.lower()]

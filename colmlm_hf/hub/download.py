@@ -9,9 +9,15 @@ from typing import Any
 from colmlm_hf.errors import CoLMLMError, first_line
 
 _REPO_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+_HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "revision", "subfolder", "token")
 
 
-def is_hub_id(source: str | Path) -> bool:
+def hub_options(options: dict[str, Any]) -> dict[str, Any]:
+    """Those of a `from_pretrained` call's options that say where its files are."""
+    return {name: options[name] for name in _HUB_OPTIONS if options.get(name) is not None}
+
+
+def is_hub_id(source: Any) -> bool:
     """`org/name` is a Hub id, unless there is a local folder by that name."""
     return isinstance(source, str) and bool(_REPO_ID.fullmatch(source)) and not Path(source).exists()
 
@@ -42,3 +48,13 @@ def download(kind: str, repo_id: str, **options: Any) -> Path:
 
     with explain_failure(kind, repo_id):
         return Path(snapshot_download(repo_id, **options))
+
+
+def pin(source: str | Path, revision: str | None = None, cache_dir: Any = None) -> tuple[str, str | None]:
+    """A model that was just loaded, named so that it is found again: an absolute path, or a Hub id and its commit."""
+    from huggingface_hub import try_to_load_from_cache
+
+    if Path(source).exists():
+        return str(Path(source).resolve()), None
+    cached = try_to_load_from_cache(str(source), "config.json", cache_dir=cache_dir, revision=revision)
+    return str(source), Path(cached).parent.name if isinstance(cached, str) else revision

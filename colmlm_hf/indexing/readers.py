@@ -44,6 +44,13 @@ def _json(line: str, where: str) -> Any:
         ) from None
 
 
+def read_object(path: Path) -> dict[str, Any]:
+    try:
+        return {**json.loads(read_text(path))}
+    except (json.JSONDecodeError, TypeError) as error:
+        raise CoLMLMError(f"{path} is not one JSON object: {error}. Correct it.") from None
+
+
 def read_corpus(path: Path) -> list[Document]:
     return [parse_document(_json(line, where), where) for where, line in _lines(path)]
 

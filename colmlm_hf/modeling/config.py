@@ -33,7 +33,9 @@ def check_backbone(config: PreTrainedConfig) -> None:
 
 def check_format(version: int) -> None:
     if version > FORMAT_VERSION:
-        raise CoLMLMError(f"This model has format {version}, and this code reads up to {FORMAT_VERSION}. Upgrade colmlm-hf.")
+        raise CoLMLMError(
+            f"This model has format {version}, and this code reads up to {FORMAT_VERSION}. Upgrade colmlm-hf."
+        )
 
 
 class CoLMLMConfig(PreTrainedConfig):
@@ -46,6 +48,7 @@ class CoLMLMConfig(PreTrainedConfig):
         key_recipe: The fields of a `KeyRecipe`; by default the paper's.
         key_space: Names the weights that make the keys. Training renews it, and a knowledge base records it.
         earlier_key_spaces: Those of the models that this one was trained from.
+        starter_key_space: That of the bundled starter which this model is, or was trained from.
         retrieval_threshold: The score under which a lookup with this recipe's keys is a miss.
     """
 
@@ -61,6 +64,7 @@ class CoLMLMConfig(PreTrainedConfig):
     key_recipe: dict[str, Any] | None = None
     key_space: str | None = None
     earlier_key_spaces: list[str] | None = None
+    starter_key_space: str | None = None
     retrieval_threshold: float = PAPER_THRESHOLD
     format_version: int = FORMAT_VERSION
 
@@ -78,6 +82,10 @@ class CoLMLMConfig(PreTrainedConfig):
     @property
     def control_ids(self) -> ControlIds:
         return ControlIds(*(getattr(self, f"{name}_token_id") for name in ControlIds._fields))
+
+    @property
+    def is_starter(self) -> bool:
+        return self.starter_key_space == self.key_space
 
     @property
     def context_length(self) -> int:

@@ -11,18 +11,13 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTra
 
 from colmlm_hf.corpus.markup import CONTROL_TOKENS, text_ids
 from colmlm_hf.errors import CoLMLMError
-from colmlm_hf.hub.download import explain_failure
+from colmlm_hf.hub.download import explain_failure, hub_options
 from colmlm_hf.modeling.config import CoLMLMConfig, check_backbone
 from colmlm_hf.modeling.model import CoLMLMForCausalLM
 from colmlm_hf.resources import find_preset
 
 # New rows start as copies of tokens with a like role; mean-initialised rows would be nearly identical.
 _STAND_INS = (" [", "]", ":")
-_HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "revision", "subfolder", "token")
-
-
-def hub_options(options: dict[str, Any]) -> dict[str, Any]:
-    return {name: options[name] for name in _HUB_OPTIONS if name in options}
 
 
 def load_tokenizer(source: str | Path, **options: Any) -> Any:
@@ -30,7 +25,7 @@ def load_tokenizer(source: str | Path, **options: Any) -> Any:
         return AutoTokenizer.from_pretrained(source, trust_remote_code=False, **hub_options(options))
 
 
-def has_control_tokens(tokenizer: Any) -> bool:
+def _has_control_tokens(tokenizer: Any) -> bool:
     return set(CONTROL_TOKENS) <= tokenizer.get_added_vocab().keys()
 
 
@@ -70,7 +65,7 @@ def from_backbone(backbone: Any, tokenizer: Any = None, **options: Any) -> tuple
         if tokenizer is None:
             tokenizer = load_tokenizer(backbone, **options)
 
-    trained = has_control_tokens(tokenizer)
+    trained = _has_control_tokens(tokenizer)
     ids = _add_control_tokens(tokenizer)
     if max(ids) >= plain.config.vocab_size:
         plain.resize_token_embeddings(max(ids) + 1, mean_resizing=False)
@@ -93,7 +88,21 @@ def from_backbone(backbone: Any, tokenizer: Any = None, **options: Any) -> tuple
     model.model, model.lm_head = plain.model, plain.lm_head
     model.generation_config = plain.generation_config
     model.generation_config.update(pad_token_id=tokenizer.pad_token_id, defaults_only=True)
+    model._tokenizer = tokenizer
+    if plain is not backbone:
+        model._remember_origin(backbone, **options)
     return model.eval(), tokenizer
+
+
+def from_trained_backbone(source: str | Path, **options: Any) -> tuple[CoLMLMForCausalLM, Any]:
+    """A plain checkpoint that was trained as a Co-LMLM, such as the paper's own release."""
+    tokenizer = load_tokenizer(source, **options)
+    if not _has_control_tokens(tokenizer):
+        raise CoLMLMError(
+            f"{source} is a plain language model, which has not learnt to look facts up. Give a Co-LMLM, or make one "
+            "from it with CoLMLMForCausalLM.from_backbone and train it."
+        )
+    return from_backbone(source, tokenizer, **options)
 
 
 def byte_tokenizer() -> Any:
@@ -111,7 +120,10 @@ def from_architecture(architecture: str, tokenizer: Any = None, **overrides: Any
         tokenizer = load_tokenizer(preset["tokenizer"]) if preset.get("tokenizer") else byte_tokenizer()
     ids = _add_control_tokens(tokenizer)
     special = {"bos_token_id": tokenizer.bos_token_id, "eos_token_id": tokenizer.eos_token_id}
-    text_config = AutoConfig.for_model(**{**preset["text_config"], **special, "vocab_size": len(tokenizer), **overrides})
+    text_config = AutoConfig.for_model(
+        **{**preset["text_config"], **special, "vocab_size": len(tokenizer), **overrides}
+    )
     model = CoLMLMForCausalLM(_config(text_config, ids))
     model.generation_config.update(**special, pad_token_id=tokenizer.pad_token_id)
+    model._tokenizer = tokenizer
     return model.eval(), tokenizer

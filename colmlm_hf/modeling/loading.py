@@ -4,15 +4,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import PreTrainedConfig
 
-from colmlm_hf.errors import CoLMLMError
 from colmlm_hf.hub.download import explain_failure
 from colmlm_hf.modeling.adapters import is_adapter, merge_adapter, read_settings
 from colmlm_hf.modeling.config import CoLMLMConfig
-from colmlm_hf.modeling.conversion import from_backbone, has_control_tokens, load_tokenizer
+from colmlm_hf.modeling.conversion import from_backbone, load_tokenizer
 from colmlm_hf.modeling.devices import choose_device, choose_dtype
 from colmlm_hf.modeling.model import CoLMLMForCausalLM
+from colmlm_hf.modeling.saving import saved_model_type
 from colmlm_hf.resources import STARTER
 
 
@@ -26,31 +25,28 @@ def load_model(
     """Open an adapter folder, a Co-LMLM checkpoint, or a plain one with the control tokens (any, with `convert`)."""
     target = choose_device(device)
     precision = choose_dtype(dtype, target)
+    options = {"revision": revision, "dtype": precision, "use_safetensors": True}
     with explain_failure("model", source):
         if is_adapter(source):
-            settings = read_settings(Path(source))
-            model, tokenizer = load_model(settings["backbone"], settings["backbone_revision"], convert=True)
-            model = merge_adapter(model, Path(source))
-            # The rotary frequencies must stay in fp32, as they do when transformers loads in a lower precision.
-            for parameter in model.parameters():
-                parameter.data = parameter.data.to(precision)
-            model.config.dtype = model.config.text_config.dtype = precision
-            return model.to(target), tokenizer
-        config, _ = PreTrainedConfig.get_config_dict(source, revision=revision)
-        if "model_type" not in config:
-            raise FileNotFoundError("it has no config.json of a model")
-        tokenizer = load_tokenizer(source, revision=revision)
-        options = {"revision": revision, "dtype": precision, "use_safetensors": True}
-        if config["model_type"] == CoLMLMConfig.model_type:
-            model = CoLMLMForCausalLM.from_pretrained(source, **options)
-        elif convert or has_control_tokens(tokenizer):
-            model, tokenizer = from_backbone(source, tokenizer, **options)
+            model, tokenizer = _load_adapter(Path(source), precision)
+        elif convert and saved_model_type(source, revision=revision) != CoLMLMConfig.model_type:
+            model, tokenizer = from_backbone(source, **options)
         else:
-            raise CoLMLMError(
-                f"{source} is a plain language model, which has not learnt to look facts up. "
-                "Give a Co-LMLM, or train one from it with training/pretrain.py."
-            )
+            model = CoLMLMForCausalLM.from_pretrained(source, **options)
+            tokenizer = model._tokenizer = model._tokenizer or load_tokenizer(source, revision=revision)
     return model.to(target), tokenizer
+
+
+def _load_adapter(folder: Path, dtype: torch.dtype) -> tuple[CoLMLMForCausalLM, Any]:
+    settings = read_settings(folder)
+    model, tokenizer = load_model(settings["backbone"], settings["backbone_revision"], convert=True)
+    model = merge_adapter(model, folder)
+    model._remember_origin(folder)
+    # Not `model.to(dtype)`: the rotary frequencies stay in fp32, as when transformers loads in a lower precision.
+    for parameter in model.parameters():
+        parameter.data = parameter.data.to(dtype)
+    model.config.dtype = model.config.text_config.dtype = dtype
+    return model, tokenizer
 
 
 def load_starter(device: str = "cpu", dtype: str | torch.dtype = "float32") -> tuple[CoLMLMForCausalLM, Any]:
@@ -58,4 +54,6 @@ def load_starter(device: str = "cpu", dtype: str | torch.dtype = "float32") -> t
 
     `device="auto"` takes a GPU if there is one, and `dtype="auto"` takes bf16 where the hardware has it.
     """
-    return load_model(STARTER, device=device, dtype=dtype)
+    model, tokenizer = load_model(STARTER, device=device, dtype=dtype)
+    model.config.starter_key_space = model.config.key_space
+    return model, tokenizer

@@ -4,14 +4,16 @@ import uuid
 from dataclasses import asdict, dataclass
 from typing import Any, ClassVar
 
-import torch
 from torch import Tensor, nn
-from transformers import AutoModel, Cache, GenerationMixin, PreTrainedModel
+from transformers import AutoModel, Cache, GenerationMixin
 from transformers.modeling_outputs import CausalLMOutputWithPast
 from transformers.utils import can_return_tuple
 
+from colmlm_hf.errors import from_package
 from colmlm_hf.modeling.config import CoLMLMConfig
 from colmlm_hf.modeling.keys import KeyRecipe, Pooling
+from colmlm_hf.modeling.lookups import LookupMixin
+from colmlm_hf.modeling.saving import CoLMLMPreTrainedModel
 
 
 @dataclass
@@ -21,10 +23,9 @@ class CoLMLMOutput(CausalLMOutputWithPast):
     last_hidden_state: Tensor | None = None
 
 
-class CoLMLMForCausalLM(PreTrainedModel, GenerationMixin):
+class CoLMLMForCausalLM(CoLMLMPreTrainedModel, LookupMixin, GenerationMixin):
     """A causal language model that queries a knowledge base with its hidden state whenever it emits `<FACT>`."""
 
-    config_class = CoLMLMConfig
     base_model_prefix = "model"
     supports_gradient_checkpointing = True
     _supports_sdpa = True
@@ -37,6 +38,23 @@ class CoLMLMForCausalLM(PreTrainedModel, GenerationMixin):
         self.lm_head = nn.Linear(config.text_config.hidden_size, config.text_config.vocab_size, bias=False)
         self._set_key_recipe(KeyRecipe(**(config.key_recipe or {})))
         self.post_init()
+
+    @classmethod
+    def from_backbone(cls, backbone: Any, tokenizer: Any = None, **options: Any) -> tuple["CoLMLMForCausalLM", Any]:
+        """Convert a plain causal LM, and return it with its tokenizer. It has to be trained before it looks facts up.
+
+        `backbone` is a folder or Hub id, with `options` for its `from_pretrained`; or a loaded model, which is taken
+        over together with its `tokenizer`, not copied.
+        """
+        return from_package("modeling.conversion", "Converting a model").from_backbone(backbone, tokenizer, **options)
+
+    @classmethod
+    def from_architecture(cls, name: str, tokenizer: Any = None, **overrides: Any) -> tuple["CoLMLMForCausalLM", Any]:
+        """A model with random weights and its tokenizer, from a preset or a file like one in `modeling/`.
+
+        `overrides` replace fields of the backbone's configuration.
+        """
+        return from_package("modeling.conversion", "Making a model").from_architecture(name, tokenizer, **overrides)
 
     def _set_key_recipe(self, recipe: KeyRecipe) -> None:
         self.config.key_recipe = asdict(recipe)

@@ -17,12 +17,23 @@ from colmlm_hf.errors import CoLMLMError, first_line
 from colmlm_hf.hub.download import explain_failure, is_hub_id
 from colmlm_hf.indexing.readers import read_corpus
 from colmlm_hf.modeling.adapters import add_lora, is_adapter, store_in_half_precision
+from colmlm_hf.modeling.config import PAPER_THRESHOLD
 from colmlm_hf.modeling.conversion import from_architecture
 from colmlm_hf.modeling.keys import KeyRecipe, distinct_tokens
 from colmlm_hf.modeling.loading import load_model
 from colmlm_hf.training.arguments import CoLMLMTrainingArguments, RunArguments
+from colmlm_hf.training.calibration import calibrate, subject_of
 from colmlm_hf.training.collator import training_document
 from colmlm_hf.training.trainer import CoLMLMTrainer
+
+# Their defaults are the paper's.
+_LOSS_SETTINGS = (
+    "contrastive_weight",
+    "contrastive_temperature",
+    "late_key_weight",
+    "paraphrase_probability",
+    "token_loss_fraction",
+)
 
 
 def parse(argv: Sequence[str] | None) -> tuple[RunArguments, CoLMLMTrainingArguments]:
@@ -36,6 +47,8 @@ def parse(argv: Sequence[str] | None) -> tuple[RunArguments, CoLMLMTrainingArgum
         raise CoLMLMError("Give exactly one of --architecture and --model_name_or_path.")
     if run.lora_r and (run.architecture or is_adapter(run.model_name_or_path or "")):
         raise CoLMLMError("LoRA needs a whole saved model under it. Give one, such as `colmlm export` writes.")
+    if not 0 < run.calibration_abstention < 1 or run.calibration_base_size < 1 or run.calibration_documents == 1:
+        raise CoLMLMError("Calibration needs an abstention between 0 and 1, a base size, and 2 or more documents.")
     if run.preset == "paper":
         run.key_recipe, run.calibration_documents = "paper", 0
         for option in fields(args):
@@ -45,15 +58,6 @@ def parse(argv: Sequence[str] | None) -> tuple[RunArguments, CoLMLMTrainingArgum
     if output.exists() and any(output.iterdir()) and not args.resume_from_checkpoint:
         raise CoLMLMError(f"{output} is not empty. Give another --output_dir, or --resume_from_checkpoint.")
     return run, args
-
-
-_LOSS_SETTINGS = (
-    "contrastive_weight",
-    "contrastive_temperature",
-    "late_key_weight",
-    "paraphrase_probability",
-    "token_loss_fraction",
-)
 
 
 def load_corpus(source: str, split: str) -> list[Document]:
@@ -73,13 +77,13 @@ def load_corpus(source: str, split: str) -> list[Document]:
 
 def hold_out(documents: list[Document], count: int, seed: int) -> tuple[list[Document], list[Document]]:
     """(training, held out). Documents that share a title stay together, since they may share facts."""
-    subjects = sorted({document.title or document.id for document in documents})
+    subjects = sorted({subject_of(document) for document in documents})
     if count >= len(subjects):
         raise CoLMLMError(f"calibration_documents is {count}, and the corpus has only {len(subjects)}. Lower it.")
     held = set(random.Random(seed).sample(subjects, count))
     return (
-        [document for document in documents if (document.title or document.id) not in held],
-        [document for document in documents if (document.title or document.id) in held],
+        [document for document in documents if subject_of(document) not in held],
+        [document for document in documents if subject_of(document) in held],
     )
 
 
@@ -94,21 +98,39 @@ def train(run: RunArguments, args: CoLMLMTrainingArguments) -> None:
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         torch.set_num_threads(max(1, cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1))))
     set_seed(args.seed)
-    documents, held_out = hold_out(load_corpus(run.dataset or "", run.dataset_split), run.calibration_documents, args.seed)
+    documents, held_out = hold_out(
+        load_corpus(run.dataset or "", run.dataset_split), run.calibration_documents, args.seed
+    )
     if run.architecture:
         model, tokenizer = from_architecture(run.architecture)
     else:
         model, tokenizer = load_model(run.model_name_or_path or "", run.model_revision, convert=True)
-    if run.key_recipe:
+    if run.key_recipe and run.key_recipe != model.config.key_recipe["name"]:
         model._set_key_recipe(KeyRecipe.named(run.key_recipe))
+        model.config.retrieval_threshold = PAPER_THRESHOLD
+    if bool(model.config.key_recipe.get("late_weight")) != bool(args.late_key_weight):
+        raise CoLMLMError(
+            f"late_key_weight is {args.late_key_weight} and the key recipe is {model.config.key_recipe['name']}. "
+            "It must be positive for a recipe with late keys, and 0 for one without."
+        )
     fit_pooling(model, tokenizer, documents)
     trained = model
     if run.lora_r:
-        trained = add_lora(model, run.lora_r, run.lora_alpha, run.lora_target_modules or "all-linear", run.model_revision)
+        trained = add_lora(
+            model, run.lora_r, run.lora_alpha, run.lora_target_modules or "all-linear", run.model_revision
+        )
 
     trainer = CoLMLMTrainer(trained, args, train_dataset=documents, processing_class=tokenizer)
     trainer.train(resume_from_checkpoint=args.resume_from_checkpoint)
+    fit_pooling(model, tokenizer, documents)  # again, since training may have moved the embeddings
+    if held_out and trainer.is_world_process_zero():
+        figures = calibrate(model, tokenizer, held_out, run.calibration_abstention, run.calibration_base_size)
+        model.config.retrieval_threshold = figures["threshold"]
+        trainer.log_metrics("calibration", figures)
+        trainer.save_metrics("calibration", figures, combined=False)
     trainer.save_model()
+    if run.lora_r and trainer.is_world_process_zero():
+        store_in_half_precision(Path(args.output_dir))
 
 
 def main(argv: Sequence[str] | None = None) -> None:

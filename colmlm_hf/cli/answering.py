@@ -1,0 +1,114 @@
+"""`colmlm ask` and `colmlm generate`."""
+
+from collections.abc import Callable, Iterable
+from enum import StrEnum
+from typing import Annotated, Any
+
+import typer
+
+from colmlm_hf.cli.options import (
+    BatchSizeOption,
+    Device,
+    DeviceOption,
+    Dtype,
+    DtypeOption,
+    InputOption,
+    JsonOption,
+    KbOption,
+    ModelOption,
+    PresetOption,
+    ThresholdOption,
+    check_preset,
+    items_of,
+    load,
+    threshold_of,
+)
+from colmlm_hf.cli.output import describe_answer, describe_completion, emit, progress_bar
+from colmlm_hf.errors import CoLMLMError
+from colmlm_hf.indexing.knowledge_base import KnowledgeBase
+from colmlm_hf.indexing.readers import read_object
+from colmlm_hf.knowledge.records import Record
+from colmlm_hf.resources import find_preset
+
+
+class LookupMode(StrEnum):
+    auto = "auto"
+    force = "force"
+    off = "off"
+
+
+def _emit_all(results: Iterable[Record], total: int, as_json: bool, describe: Callable[[Any], str]) -> None:
+    with progress_bar("Answering", wanted=total > 1) as progress:
+        progress(0, total)
+        for done, result in enumerate(results, 1):
+            emit(result, as_json, describe)
+            progress(done, total)
+
+
+def ask(
+    kb: KbOption,
+    question: Annotated[str | None, typer.Argument(help="What to ask.")] = None,
+    input_file: InputOption = None,
+    model: ModelOption = None,
+    retrieval_threshold: ThresholdOption = None,
+    preset: PresetOption = None,
+    batch_size: BatchSizeOption = 64,
+    device: DeviceOption = Device.auto,
+    dtype: DtypeOption = Dtype.auto,
+    as_json: JsonOption = False,
+) -> None:
+    """Answer a question with one fact and its citation, or say that the base has none."""
+    questions = items_of(question, input_file, "question")
+    base = KnowledgeBase.from_pretrained(kb)
+    check_preset(base, preset)
+    base._check_not_empty()
+    colmlm, _ = load(model, device, dtype, base)
+    threshold = threshold_of(retrieval_threshold, preset)
+    batches = (questions[first : first + batch_size] for first in range(0, len(questions), batch_size))
+    answers = (answer for batch in batches for answer in colmlm.ask(batch, base, threshold))
+    describe = describe_answer if question else lambda result: f"{result.question}\n  {describe_answer(result)}"
+    _emit_all(answers, len(questions), as_json, describe)
+
+
+def generate(
+    prompt: Annotated[str | None, typer.Argument(help="The text to continue.")] = None,
+    kb: Annotated[str | None, typer.Option("--kb", help="A folder or a Hub id. Not needed with --lookup off.")] = None,
+    input_file: InputOption = None,
+    model: ModelOption = None,
+    max_new_tokens: Annotated[int | None, typer.Option(min=1, help="Visible tokens only; 32 by default.")] = None,
+    lookup: Annotated[
+        LookupMode | None,
+        typer.Option(help="auto (default): when the model asks. force: also at the start. off: never."),
+    ] = None,
+    decoding: Annotated[
+        str, typer.Option(help="A decoding preset (default, forced-lookup, no-knowledge-base), or a file like one.")
+    ] = "default",
+    retrieval_threshold: ThresholdOption = None,
+    preset: PresetOption = None,
+    batch_size: BatchSizeOption = 64,
+    device: DeviceOption = Device.auto,
+    dtype: DtypeOption = Dtype.auto,
+    as_json: JsonOption = False,
+) -> None:
+    """Continue a text, and cite the facts that were looked up on the way."""
+    prompts = items_of(prompt, input_file, "prompt")
+    options = {}
+    for name in ("default", decoding):
+        options.update(read_object(find_preset("generation/presets", name, ".json")))
+    given = {"lookup": lookup and str(lookup), "max_new_tokens": max_new_tokens}
+    options.update({name: value for name, value in given.items() if value is not None})
+    base = None if kb is None else KnowledgeBase.from_pretrained(kb)
+    if base is not None:
+        check_preset(base, preset)
+    if options.get("lookup") != "off":
+        if base is None:
+            raise CoLMLMError("Give a knowledge base with --kb, or generate without one with --lookup off.")
+        base._check_not_empty()
+    colmlm, tokenizer = load(model, device, dtype, base)
+    if (threshold := threshold_of(retrieval_threshold, preset)) is not None:
+        options["retrieval_threshold"] = threshold
+
+    from colmlm_hf.generation.completion import complete
+
+    results = complete(colmlm, tokenizer, prompts, batch_size, knowledge_base=base, **options)
+    _emit_all(results, len(prompts), as_json, describe_completion)

@@ -1,0 +1,83 @@
+"""Results on standard output; progress and messages on standard error."""
+
+import json
+import re
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress
+
+from colmlm_hf.knowledge.records import Record
+
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def show(text: str = "") -> None:
+    """Print text that may come from a document, which must not be able to steer the terminal."""
+    print(_CONTROL_CHARACTERS.sub("\ufffd", text), flush=True)
+
+
+def emit(result: Mapping[str, Any], as_json: bool, describe: Callable[[Any], str]) -> None:
+    show(json.dumps(result) if as_json else describe(result))
+
+
+def working(description: str) -> AbstractContextManager[Any]:
+    return Console(stderr=True).status(description)
+
+
+@contextmanager
+def progress_bar(description: str, wanted: bool = True) -> Iterator[Callable[[int, int], None]]:
+    """Yields a function to call with the amount done and the total."""
+    console = Console(stderr=True)
+    columns = *Progress.get_default_columns(), MofNCompleteColumn()
+    # Results may be printed above the bar only if they are going to the terminal anyway.
+    with Progress(*columns, console=console, disable=not wanted, redirect_stdout=Console().is_terminal) as progress:
+        task = progress.add_task(description, total=None)
+        yield lambda done, total: progress.update(task, completed=done, total=total)
+
+
+def one_line(text: str) -> str:
+    return " ".join(text.split())
+
+
+def describe_fields(result: Mapping[str, Any]) -> str:
+    return "\n".join(f"{name.replace('_', ' ') + ':':<16}{value}" for name, value in result.items())
+
+
+def describe_fact(fact: Record) -> str:
+    score = f"{fact.score:.2f}  " if "score" in fact else ""
+    edited = "  (edited)" if fact.edited else ""
+    return f"{fact.fact_id:>6}  {score}{one_line(fact.value)}  [{fact.document_id} {fact.start}:{fact.end}]{edited}"
+
+
+def describe_source(lookup: Record, indent: str = "    ") -> str:
+    if lookup.edited:
+        kind = "a correction, not the source's wording"
+    else:
+        kind = "the sentence includes a correction" if lookup.sentence_edited else "source"
+    title = f"{one_line(lookup.title)}, " if lookup.title else ""
+    place = f"{title}document {lookup.document_id}, fact {lookup.fact_id}, score {lookup.score:.2f}"
+    return f'{indent}{kind}: "{one_line(lookup.sentence)}"\n{indent}({place})'
+
+
+def describe_answer(result: Record) -> str:
+    (lookup,) = result.lookups
+    if not lookup.hit:
+        return f"No answer: the nearest fact scores {lookup.score:.2f}, under the threshold."
+    return f"{one_line(result.answer)}\n{describe_source(lookup)}"
+
+
+def describe_completion(result: Record) -> str:
+    """The text with a numbered mark after each value that it took up. An unused hit supports nothing, and has none."""
+    used = [lookup for lookup in result.lookups if lookup.used]
+    text = result.text
+    for number, lookup in reversed(list(enumerate(used, 1))):
+        value = re.compile(r"\s+".join(map(re.escape, lookup.value.split())), re.IGNORECASE)
+        end = match.end() if (match := value.search(text, lookup.position)) else lookup.position
+        text = f"{text[:end]} [{number}]{text[end:]}"
+    notes = [f"[{number}] {describe_source(lookup).lstrip()}" for number, lookup in enumerate(used, 1)]
+    if not used:
+        notes.append("(nothing here comes from the knowledge base)")
+    return "\n".join([result.prompt + text.rstrip(), *notes])

@@ -1,0 +1,46 @@
+"""Co-LMLM's own method: the query is the model's state at `<FACT>`."""
+
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from colmlm_hf.corpus.markup import decode, text_ids
+from colmlm_hf.generation.stopping_criteria import FactStoppingCriteria
+from colmlm_hf.knowledge.reader import KnowledgeBaseReader
+from colmlm_hf.knowledge.records import Record, lookup_record
+
+_CONTEXT_TOKENS = 256  # more than any recipe pools
+_NO_SPACE_FOLLOWS = re.compile(r"""(^|[\s(\[{“‘«/$€£#–—-]|(^|[\s(\[])["']|[\u2e80-\u9fff\uff00-\uffef])\Z""")
+
+
+class ContinuousQuery:
+    """`make_queries` turns states and the text before them into the vectors of the base's key recipe."""
+
+    def __init__(
+        self,
+        config: Any,
+        base: KnowledgeBaseReader,
+        make_queries: Callable[[Tensor, Sequence[str]], np.ndarray],
+        threshold: float,
+    ) -> None:
+        self.query_is_complete = FactStoppingCriteria(config)
+        self.tokenizer = base.tokenizer
+        self._base, self._make_queries, self._threshold = base, make_queries, threshold
+        self._fact_end = config.fact_end_token_id
+
+    def retrieve(self, states: Tensor, contexts: Sequence[list[int]]) -> list[tuple[Record, list[int]]]:
+        """For each state and the visible ids before it: the lookup, and what to splice, which a miss leaves empty."""
+        texts = [decode(self.tokenizer, context[-_CONTEXT_TOKENS:]) for context in contexts]
+        found = self._base._search(self._make_queries(states, texts), k=1)
+        lookups = [lookup_record(best, self._threshold) for (best,) in found]
+        return [(lookup, self._splice(lookup, text)) for lookup, text in zip(lookups, texts, strict=True)]
+
+    def _splice(self, lookup: Record, context: str) -> list[int]:
+        if not lookup.hit:
+            return []
+        # The model copies a value's first token with its spacing, so that must suit this text, not the source's.
+        space = "" if _NO_SPACE_FOLLOWS.search(context) else " "
+        return [*text_ids(self.tokenizer, space + lookup.value), self._fact_end]

@@ -1,0 +1,118 @@
+"""The model's methods that use a knowledge base."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+from transformers import GenerationMixin
+from transformers.utils import logging
+
+from colmlm_hf.corpus.encoding import Passage
+from colmlm_hf.corpus.markup import visible_ids
+from colmlm_hf.errors import CoLMLMError
+from colmlm_hf.generation.generate import generate_with_lookups, generate_without_lookups, unpadded
+from colmlm_hf.generation.methods.continuous import ContinuousQuery
+from colmlm_hf.generation.options import Options, check_threshold
+from colmlm_hf.knowledge.reader import KnowledgeBaseReader, as_base
+from colmlm_hf.knowledge.records import Record, lookup_record
+from colmlm_hf.modeling.key_space import default_threshold, model_for, recipe_of
+from colmlm_hf.modeling.states import make_queries, question_queries, read_states
+
+logger = logging.get_logger("transformers.colmlm")
+
+# Stock `generate`'s parameters after the prompt, for callers who pass them by position.
+_POSITIONAL = (
+    "generation_config",
+    "logits_processor",
+    "stopping_criteria",
+    "prefix_allowed_tokens_fn",
+    "synced_gpus",
+    "assistant_model",
+    "streamer",
+)
+
+
+def _prepare(model: Any, knowledge_base: Any, threshold: float | None) -> tuple[Any, KnowledgeBaseReader, float]:
+    base = as_base(knowledge_base)
+    model = model_for(model, base)
+    base._check_not_empty()
+    return model, base, default_threshold(model, base) if threshold is None else check_threshold(threshold)
+
+
+def _method(model: Any, base: KnowledgeBaseReader, threshold: float) -> ContinuousQuery:
+    return ContinuousQuery(model.config, base, partial(make_queries, model, base.tokenizer, recipe_of(base)), threshold)
+
+
+class LookupMixin(GenerationMixin):
+    def generate(self, inputs: Tensor | None = None, *args: Any, knowledge_base: Any = None, **kwargs: Any) -> Any:
+        """Stock `generate`, with a lookup wherever the model emits `<FACT>`.
+
+        Args:
+            knowledge_base: A `KnowledgeBase`, its folder or its Hub id. Without one, lookups are off.
+            lookup: "auto" leaves it to the model, "force" also looks up before the first token, and "off" never does.
+            retrieval_threshold: The score under which a lookup is a miss; by default the model's own.
+
+        Returns:
+            The prompt as given, followed by visible text with no blocks. `return_dict_in_generate=True` adds, by row,
+            `lookups`, `stop_reasons` ("eos", "context" or "criteria") and the left-padded `sequences_with_facts`.
+        """
+        kwargs.update(zip(_POSITIONAL[: len(args)], args, strict=True))
+        if inputs is not None:
+            kwargs["input_ids"] = inputs
+        options = Options(self, kwargs)
+        threshold = kwargs.pop("retrieval_threshold", None)
+        kwargs.pop("lookup", None)
+        try:
+            if options.lookup_mode(has_base=knowledge_base is not None) == "off":
+                if threshold is not None:
+                    logger.warning("retrieval_threshold has no effect, because lookups are off.")
+                if knowledge_base is not None and options["stop_strings"] and options["tokenizer"] is None:
+                    kwargs["tokenizer"] = as_base(knowledge_base).tokenizer
+                return generate_without_lookups(self, super().generate, options, kwargs)
+            options.refuse_unsupported()
+            model, base, threshold = _prepare(self, knowledge_base, options["retrieval_threshold"])
+            stock = partial(GenerationMixin.generate, model)
+            return generate_with_lookups(model, stock, _method(model, base, threshold), options, kwargs)
+        except BaseException:
+            if options["streamer"] is not None:
+                options["streamer"].end()  # or its reader, in another thread, would wait for ever
+            raise
+
+    def ask(self, questions: str | Sequence[str], knowledge_base: Any, retrieval_threshold: float | None = None) -> Any:
+        """Answer each question with one lookup, at `<FACT-q>`, and no decoding.
+
+        Returns a list of `{"question", "answer", "lookups"}`, or one for a single string. The answer is the hit's
+        value, or None after a miss.
+        """
+        if isinstance(questions, str):
+            return self.ask([questions], knowledge_base, retrieval_threshold)[0]
+        model, base, threshold = _prepare(self, knowledge_base, retrieval_threshold)
+        questions = list(questions)
+        if not questions:
+            return []
+        found = base._search(question_queries(model, base.tokenizer, recipe_of(base), questions), k=1)
+        lookups = [lookup_record(best, threshold) for (best,) in found]
+        return [
+            Record(question=question, answer=lookup.value, lookups=[Record(lookup, used=lookup.hit)])
+            for question, lookup in zip(questions, lookups, strict=True)
+        ]
+
+    def lookup(
+        self,
+        input_ids: Tensor,
+        knowledge_base: Any,
+        attention_mask: Tensor | None = None,
+        retrieval_threshold: float | None = None,
+    ) -> list[tuple[Record, list[int]]]:
+        """One lookup for each row, which must end in `<FACT>`, for a decoding loop of one's own.
+
+        Returns, by row, the lookup and the ids to append: the value and `</FACT>`, or none after a miss.
+        """
+        model, base, threshold = _prepare(self, knowledge_base, retrieval_threshold)
+        control = model.config.control_ids
+        rows = unpadded(input_ids, attention_mask, model.config.context_length + 1)
+        if any(ids[-1] != control.fact for ids in rows):
+            raise CoLMLMError("A lookup is made at <FACT>. End each row with that token.")
+        states, _ = read_states(model, [Passage(ids, [False] * len(ids), [len(ids) - 1]) for ids in rows])
+        return _method(model, base, threshold).retrieve(states, [visible_ids(ids, control) for ids in rows])

@@ -1,0 +1,80 @@
+"""What the model adds to `from_pretrained` and `save_pretrained`."""
+
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedModel
+
+from colmlm_hf.errors import CoLMLMError, from_package
+from colmlm_hf.hub.download import explain_failure, hub_options, pin
+from colmlm_hf.modeling.config import CoLMLMConfig
+from colmlm_hf.modeling.remote_code import AUTO_MAP, write_remote_code
+
+
+class Origin(NamedTuple):
+    """Where a model can be loaded from again, for as long as its key space is still this one."""
+
+    source: str
+    revision: str | None
+    key_space: str
+
+
+def saved_model_type(source: str | Path, **where: Any) -> str:
+    with explain_failure("model", source):
+        config, _ = PreTrainedConfig.get_config_dict(source, **where)
+        if "model_type" not in config:
+            raise FileNotFoundError("it has no config.json of a model")
+    return config["model_type"]
+
+
+class CoLMLMPreTrainedModel(PreTrainedModel):
+    config_class = CoLMLMConfig
+    _origin: Origin | None = None
+    _tokenizer: Any = None
+
+    def _remember_origin(self, source: str | Path, **options: Any) -> None:
+        if not options.get("subfolder"):
+            self._origin = Origin(
+                *pin(source, options.get("revision"), options.get("cache_dir")), self.config.key_space
+            )
+
+    @classmethod
+    def register_for_auto_class(cls, auto_class: Any = None) -> None:
+        """Does nothing, since `save_pretrained` always writes the remote code and its `auto_map`."""
+
+    @classmethod
+    def from_pretrained(cls, source: str | Path, *args: Any, **options: Any) -> Any:
+        """Open a Co-LMLM, or a plain checkpoint that already has the three control tokens."""
+        where = hub_options(options)
+        if saved_model_type(source, **where) != cls.config_class.model_type:
+            return from_package("modeling.conversion", "A plain checkpoint").from_trained_backbone(source, **options)[0]
+        loaded = super().from_pretrained(source, *args, **options)
+        model = loaded[0] if options.get("output_loading_info") else loaded
+        model._remember_origin(source, **options)
+        model._tokenizer_source = source, {name: value for name, value in where.items() if name != "token"}
+        return loaded
+
+    def save_pretrained(self, save_directory: str | Path, *args: Any, tokenizer: Any = None, **options: Any) -> None:
+        """Write safetensors, the remote code, and `tokenizer`: by default the one that the model came with."""
+        folder = Path(save_directory)
+        if folder.is_file():
+            raise CoLMLMError(f"{folder} is a file. Give a folder to save the model in.")
+        if options.get("push_to_hub"):
+            raise CoLMLMError("save_pretrained(push_to_hub=True) would upload the weights alone. Call push_to_hub.")
+        self.config.auto_map = dict(AUTO_MAP)
+        super().save_pretrained(folder, *args, **options)
+        if options.get("is_main_process", True):
+            write_remote_code(folder)
+            tokenizer = self._own_tokenizer() if tokenizer is None else tokenizer
+            if tokenizer is not None:
+                tokenizer.save_pretrained(folder)
+        self._remember_origin(folder)
+
+    def _own_tokenizer(self) -> Any:
+        if self._tokenizer is None and hasattr(self, "_tokenizer_source"):
+            source, where = self._tokenizer_source
+            try:
+                self._tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False, **where)
+            except (OSError, ValueError):
+                return None  # it was saved without one
+        return self._tokenizer
