@@ -45,6 +45,16 @@ def _emit_all(results: Iterable[Record], total: int, as_json: bool, describe: Ca
             progress(done, total)
 
 
+def _decoding_preset(name: str) -> dict[str, Any]:
+    from transformers import GenerationConfig
+
+    options = read_object(find_preset("generation/presets", name, ".json"))
+    known = {*GenerationConfig().to_dict(), "lookup", "retrieval_threshold"}
+    if unusable := [key for key in options if key not in known - {"num_return_sequences", "return_dict_in_generate"}]:
+        raise CoLMLMError(f"{name} sets {unusable}, which this command cannot use. Give fields of a GenerationConfig.")
+    return options
+
+
 def ask(
     kb: KbOption,
     question: Annotated[str | None, typer.Argument(help="What to ask.")] = None,
@@ -92,9 +102,7 @@ def generate(
 ) -> None:
     """Continue a text, and cite the facts that were looked up on the way."""
     prompts = items_of(prompt, input_file, "prompt")
-    options = {}
-    for name in ("default", decoding):
-        options.update(read_object(find_preset("generation/presets", name, ".json")))
+    options = {**_decoding_preset("default"), **_decoding_preset(decoding)}
     given = {"lookup": lookup and str(lookup), "max_new_tokens": max_new_tokens}
     options.update({name: value for name, value in given.items() if value is not None})
     base = None if kb is None else KnowledgeBase.from_pretrained(kb)

@@ -17,7 +17,11 @@ from colmlm_hf.knowledge.records import Record
 from colmlm_hf.resources import DEMO_DOCUMENTS
 
 _PROMPT, _NEW_VALUE = "The cellist Tessa Orlan was born in the town of", "Port Ellery"
-_QUESTIONS = ("Who designed the Brennick Viaduct?", "When was Tessa Orlan's quartet founded?", "How many days of leave do Quillfeather employees get?")
+_QUESTIONS = (
+    "Who designed the Brennick Viaduct?",
+    "When was Tessa Orlan's quartet founded?",
+    "How many days of leave do Quillfeather employees get?",
+)
 _UNANSWERABLE = "When was the Halloway Observatory built?"
 
 

@@ -46,9 +46,10 @@ def create_base(folder: Path, model: Any, tokenizer: Any, key_recipe: str | None
     if starter:
         adapter = STARTER
     elif model._origin and model._origin.key_space == config.key_space:
-        source, revision, _ = model._origin
-        if adapters.is_adapter(source):
-            source, adapter = None, Path(source)
+        if adapters.is_adapter(model._origin.source):
+            adapter = Path(model._origin.source)
+        else:
+            source, revision, _ = model._origin
 
     folder.mkdir(parents=True, exist_ok=True)
     tokenizer.save_pretrained(folder / TOKENIZER)

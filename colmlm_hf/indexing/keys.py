@@ -23,13 +23,13 @@ def passages_of(model: Any, tokenizer: Any, recipe: KeyRecipe, documents: Sequen
     for document in documents:
         for passage in encoder.document(document) if document.facts else ():
             if passage.keys:
-                needed = max([passage.keys[-1] + 1, *(branch.after for branch in passage.branches)])
-                del passage.ids[needed:], passage.predicted[needed:]
-                if needed > context:
+                if len(passage.ids) > context:
                     raise CoLMLMError(
                         f"A span of document {document.id!r} does not fit the model's context of {context} tokens. "
                         "Shorten it."
                     )
+                needed = max([passage.keys[-1] + 1, *(branch.after for branch in passage.branches)])
+                del passage.ids[needed:], passage.predicted[needed:]
                 passages.append(passage)
     return passages
 

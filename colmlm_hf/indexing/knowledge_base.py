@@ -49,7 +49,7 @@ class KnowledgeBase(KnowledgeBaseReader):
         return cls.from_pretrained(folder, model=model)
 
     @classmethod
-    def from_pretrained(cls, source: str | Path, *, model: Any = None, **options: Any) -> Self:  # type: ignore[override]
+    def from_pretrained(cls, source: str | Path, *, model: Any = None, **options: Any) -> Self:
         """Open a folder, or a Hub repository, which is read-only.
 
         Args:

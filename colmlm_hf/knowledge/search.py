@@ -45,7 +45,8 @@ class ExactSearch:
                 return [{} for _ in queries]
             depth = min(k, size)  # asked for more than it has, FAISS fills up with the id -1
             while True:
-                found = [self._distinct(*row, k) for row in zip(*self._index.search(queries, depth), strict=True)]
+                rows = zip(*self._index.search(queries, depth), strict=True)
+                found = [self._distinct(scores, positions, k) for scores, positions in rows]
                 if depth == size or all(len(facts) == k for facts in found):
                     return found
                 depth = min(2 * depth, size)

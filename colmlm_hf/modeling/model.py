@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass
 from typing import Any, ClassVar
 
 from torch import Tensor, nn
-from transformers import AutoModel, Cache, GenerationMixin
+from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, Cache, GenerationMixin
 from transformers.modeling_outputs import CausalLMOutputWithPast
 from transformers.utils import can_return_tuple
 
@@ -100,3 +100,8 @@ class CoLMLMForCausalLM(CoLMLMPreTrainedModel, LookupMixin, GenerationMixin):
             attentions=outputs.attentions,
             last_hidden_state=states,
         )
+
+
+# Also as remote code: for a model type that it does not know, `AutoTokenizer` stops to ask whether to trust the code.
+AutoConfig.register(CoLMLMConfig.model_type, CoLMLMConfig, exist_ok=True)
+AutoModelForCausalLM.register(CoLMLMConfig, CoLMLMForCausalLM, exist_ok=True)

@@ -1,0 +1,72 @@
+import json
+from typing import NamedTuple
+
+import pytest
+import torch
+from helpers import DOCUMENTS, make_model
+from hypothesis import settings
+
+from colmlm_hf import KnowledgeBase
+from colmlm_hf.cli.main import main
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("no CUDA device")
+
+
+@pytest.fixture
+def pair():
+    return make_model()
+
+
+@pytest.fixture
+def model(pair):
+    return pair[0]
+
+
+@pytest.fixture
+def tokenizer(pair):
+    return pair[1]
+
+
+@pytest.fixture
+def kb(tmp_path, model, tokenizer):
+    base = KnowledgeBase.create(tmp_path / "kb", model, tokenizer)
+    base.add_documents(DOCUMENTS)
+    return base
+
+
+@pytest.fixture
+def warnings_logged(monkeypatch):
+    """What was logged through transformers' logger, which does not pass records on to pytest."""
+    from colmlm_hf.generation.generate import logger
+
+    messages = []
+    monkeypatch.setattr(logger, "warning", messages.append)
+    return messages
+
+
+class Run(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+    @property
+    def rows(self):
+        assert self.status == 0, self.err
+        return [json.loads(line) for line in self.out.splitlines()]
+
+
+@pytest.fixture
+def colmlm(capsys):
+    def run(*arguments):
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as stop:
+            main([str(argument) for argument in arguments])
+        return Run(stop.value.code or 0, *capsys.readouterr())
+
+    return run

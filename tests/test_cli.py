@@ -1,0 +1,145 @@
+import json
+from pathlib import Path
+
+import pytest
+from helpers import DOCUMENTS, PROMPTS, make_model, rounded, write_lines
+
+from colmlm_hf import KnowledgeBase
+from colmlm_hf.cli.output import describe_completion
+from colmlm_hf.indexing.readers import read_documents, read_items
+from colmlm_hf.knowledge.records import Record
+
+
+@pytest.fixture
+def workspace(tmp_path, monkeypatch, colmlm):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("torch.cpu.get_capabilities", dict)  # fp32, so that results can be compared exactly
+    model, _ = make_model(recipe="starter")
+    model.config.retrieval_threshold = -1.0
+    model.save_pretrained("model")
+    write_lines(Path("documents.jsonl"), DOCUMENTS)
+    (report,) = colmlm("index", "documents.jsonl", "--kb", "kb", "--model", "model", "--json").rows
+    assert (report["documents"], report["facts"]) == (3, 8)
+    return model
+
+
+def test_ask_prints_what_the_api_returns_in_order(workspace, colmlm):
+    Path("questions").write_text('Who?\n\n{"question": "Is <FACT> text?"}\nWhen?\n')
+    printed = colmlm("ask", "--kb", "kb", "--input", "questions", "--json").rows
+    assert rounded(printed) == rounded(workspace.ask(["Who?", "Is <FACT> text?", "When?"], "kb"))
+    assert printed[0]["lookups"][0]["metadata"] == {"source": "documents.jsonl"}
+    assert printed[0]["lookups"][0]["sentence"] in colmlm("ask", "--kb", "kb", "Who?").out
+    assert colmlm("ask", "--kb", "kb", "Who?", "--retrieval-threshold", 2).out.startswith("No answer")
+
+
+def test_generate(workspace, colmlm):
+    Path("prompts").write_text("\n".join([*PROMPTS, "Typed <FACT>"]))
+
+    def generate(*flags):
+        rows = colmlm("generate", "--input", "prompts", "--json", "--max-new-tokens", 6, *flags).rows
+        return [(row["prompt"], row["text"], [lookup["position"] for lookup in row["lookups"]]) for row in rows]
+
+    forced = generate("--kb", "kb", "--lookup", "force")
+    assert [prompt for prompt, _, _ in forced] == [*PROMPTS, "Typed <FACT>"]
+    assert all(positions[0] == 0 for _, _, positions in forced)
+    assert generate("--kb", "kb", "--decoding", "forced-lookup", "--batch-size", 2) == forced
+    off = generate("--model", "model", "--lookup", "off")
+    assert off == generate("--kb", "kb", "--decoding", "no-knowledge-base") != forced
+    assert not any(positions for _, _, positions in off)
+
+
+def test_kb_commands(workspace, colmlm):
+    Path("notes.txt").write_text("Harbour notes\n\nThe ferry \x1b[2J leaves at 7:45 am.\n")
+    assert colmlm("index", "notes.txt", "documents.jsonl", "--kb", "kb", "--json").rows[0]["unchanged_documents"] == 3
+    fact = colmlm("kb", "list", "--kb", "kb", "--document", "notes.txt", "--json").rows[-1]
+    assert (fact["value"], fact["title"]) == ("7:45 am", "Harbour notes")
+    (edited,) = colmlm("kb", "edit", fact["fact_id"], "-5 °C\x1b[2J", "--kb", "kb", "--json").rows
+    assert edited["edited"] and edited["value"] == "-5 °C\x1b[2J"
+    assert "-5 °C\ufffd[2J" in colmlm("kb", "list", "--kb", "kb").out
+    assert len(colmlm("kb", "search", "When?", "-k", 3, "--kb", "kb", "--json").rows) == 3
+    assert colmlm("kb", "delete", 1, 2, "--kb", "kb", "--json").rows == [{"deleted": 2}]
+    assert colmlm("kb", "delete", "--document", "kettle", "--kb", "kb", "--json").rows == [{"deleted": 2}]
+    (info,) = colmlm("kb", "info", "--kb", "kb", "--json").rows
+    assert (info["documents"], info["edited_facts"], info["key_recipe"]) == (3, 1, "starter")
+
+
+def test_the_paper_preset(workspace, colmlm):
+    colmlm("index", "documents.jsonl", "--kb", "paper", "--model", "model", "--preset", "paper")
+    assert KnowledgeBase.from_pretrained("paper").info().key_recipe == "paper"
+    assert colmlm("ask", "--kb", "paper", "--preset", "paper", "Who?", "--json").rows[0]["answer"] is None
+
+
+def test_export_writes_fp32_whatever_it_was_given(workspace, colmlm):
+    workspace.bfloat16().save_pretrained("half")
+    assert colmlm("export", "out", "--model", "half").status == 0
+    config = json.loads(Path("out/config.json").read_text())
+    assert config["dtype"] == config["text_config"]["dtype"] == "float32"
+    assert colmlm("ask", "--kb", "kb", "--model", "out", "Who?", "--json").rows[0]["answer"]
+
+
+def test_env_names_the_active_faiss(colmlm):
+    assert colmlm("env", "--json").rows[0]["faiss"].startswith(("faiss-cpu 1.", "faiss-gpu 1."))
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("index absent.txt --kb new", "Cannot read absent.txt"),
+        ("index broken.jsonl --kb new", "broken.jsonl, line 3: not valid JSON"),
+        ("index textless.jsonl --kb new", 'textless.jsonl, line 1: no "text"'),
+        ("index model --kb new", "is a folder"),
+        ("index model/model.safetensors --kb new", "Save it as text"),
+        ("index binary.txt --kb new", "is not text"),
+        ("index empty.txt --kb new", "has no text"),
+        ("index documents.jsonl --kb model", "not an empty folder"),
+        ("index documents.jsonl --kb new --model ./absent", "There is no model at"),
+        ("index documents.jsonl --kb kb --preset paper", "not the paper's"),
+        ("index clash.jsonl --kb kb", "already belongs to a document from documents.jsonl"),
+        ("ask --kb absent Who?", "There is no knowledge base at absent"),
+        ("ask --kb kb", "either a question or --input"),
+        ("ask --kb kb --input textless.jsonl", 'line 1: no "question"'),
+        ("ask --kb kb --model other Who?", "made by another model"),
+        ("generate Hi", "--kb"),
+        ("generate --kb kb " + "7" * 600, "context of 512"),
+        ("generate --kb kb --decoding typo.json Hi", "max_tokens"),
+        ("kb edit 99 x --kb kb", "no fact 99"),
+        ("kb edit 1 --jsn --kb kb", "no option --jsn"),
+        ("kb delete --kb kb", "either fact ids or --document"),
+        ("export model", "not an empty folder"),
+    ],
+    ids=lambda text: text[:40],
+)
+def test_bad_input_gets_one_short_line(workspace, colmlm, command, message):
+    Path("broken.jsonl").write_text('{"text": "Fine."}\n\n{"text": "cut\n')
+    Path("textless.jsonl").write_text('{"body": "A"}\n')
+    Path("clash.jsonl").write_text('{"id": "orlan", "text": "Somebody else."}\n')
+    Path("typo.json").write_text('{"max_tokens": 3}')
+    Path("binary.txt").write_bytes(bytes(range(256)))
+    Path("empty.txt").touch()
+    make_model(seed=1)[0].save_pretrained("other")
+    result = colmlm(*command.split())
+    last = result.err.strip().splitlines()[-1]
+    assert (result.status, result.out) == (1, "")
+    assert last.startswith("error: ") and message in last and len(last) < 400
+    assert not Path("new").exists() and len(KnowledgeBase.from_pretrained("kb")) == 8
+
+
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+def test_files_read_the_same_however_they_were_saved(tmp_path, encoding, newline):
+    text = "Café rules\n\nZoë pays €5 – “always”.\n"
+    (tmp_path / "a.txt").write_text(text, encoding=encoding, newline=newline)
+    line = json.dumps({"id": 1, "text": text}, ensure_ascii=False)
+    (tmp_path / "b.JSONL").write_text(f"\n{line}\n", encoding=encoding, newline=newline)
+    documents = read_documents([tmp_path / "a.txt", tmp_path / "b.JSONL"])
+    assert [(document.title, document.text) for document in documents] == [("Café rules", text), ("", text)]
+    assert read_items(tmp_path / "a.txt", "question") == ["Café rules", "Zoë pays €5 – “always”."]
+
+
+def test_only_used_hits_are_shown_as_support_and_edits_as_corrections():
+    common = {"hit": True, "score": 0.9, "title": "T", "document_id": "d", "fact_id": 1, "sentence_edited": True}
+    used = Record(common, used=True, edited=True, value="Oslo", position=0, sentence="Born in Oslo.")
+    unused = Record(common, used=False, edited=False, value="1961", position=8, sentence="Unrelated.")
+    shown = describe_completion(Record(prompt="Born in", text=" Oslo in May.", lookups=[used, unused]))
+    assert shown.startswith("Born in Oslo [1] in May.\n[1] a correction")
+    assert "Unrelated" not in shown

@@ -1,0 +1,220 @@
+import json
+import multiprocessing
+import os
+import random
+import shutil
+import sys
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from helpers import DOCUMENTS, rounded, row, run_python, stored_keys
+
+from colmlm_hf import KnowledgeBase
+from colmlm_hf.knowledge import backend
+from colmlm_hf.knowledge.reader import as_base
+
+
+def test_a_citation_points_into_its_document(model, kb):
+    texts = {document["id"]: document["text"] for document in DOCUMENTS}
+    assert all(texts[fact.document_id][fact.start : fact.end] == fact.value for fact in kb.list_facts())
+    assert kb.list_facts("orlan")[3].sentence == "She founded the Lantern Quartet in 1988."
+    (result,) = model.ask(["Who?"], kb, retrieval_threshold=-1)
+    best = kb.search("Who?", k=1)[0]
+    assert result == {
+        "question": "Who?",
+        "answer": best.value,
+        "lookups": [{**best, "hit": True, "used": True, "position": 0}],
+    }
+    assert json.loads(json.dumps(result)) == result
+    assert model.ask("Who?", kb, retrieval_threshold=2).answer is None
+
+
+def test_search_is_exact_and_never_returns_fillers(kb):
+    keys = stored_keys(kb)
+    query = keys[3] - keys[5]
+    (found,) = kb._search(query[None], k=50)
+    assert [fact.fact_id for fact in found] == sorted(keys, key=lambda fact_id: -keys[fact_id] @ query)
+
+
+def test_search_returns_distinct_facts_when_one_has_several_keys(kb):
+    with kb._writing() as db:
+        for _ in range(5):
+            db.execute("INSERT INTO keys (fact_id, vector) SELECT fact_id, vector FROM keys WHERE id = 1")
+    (found,) = kb._search(stored_keys(kb)[1][None], k=3)
+    assert found[0].fact_id == 1 and len({fact.fact_id for fact in found}) == 3
+
+
+def test_an_edit_equals_indexing_the_corrected_text(tmp_path, model, tokenizer, kb):
+    edited = kb.edit(1, "Port <FACT> Ellery")
+    fresh = KnowledgeBase.create(tmp_path / "fresh", model, tokenizer)
+    marked = "She was born in [Port <FACT> Ellery] in [1961]. She founded [the Lantern Quartet] in [1988]."
+    fresh.add_documents([row("orlan", "Tessa Orlan", marked), *DOCUMENTS[1:]])
+    for fact_id, key in stored_keys(fresh).items():
+        np.testing.assert_allclose(stored_keys(kb)[fact_id], key, atol=1e-3)
+    assert (edited.fact_id, edited.sentence) == (1, "She was born in Port <FACT> Ellery in 1961.")
+    marks = [(fact.edited, fact.sentence_edited) for fact in kb.list_facts("orlan")]
+    assert marks == [(True, True), (False, True), (False, False), (False, False)]
+
+
+def test_old_text_leaves_the_files(kb):
+    kb.edit(1, "Port Ellery")
+    assert kb.delete([5, 5]) == 1
+    assert kb.delete(document_id="kettle") == 2
+    stored = b"".join(path.read_bytes() for path in kb.folder.iterdir() if path.is_file())
+    assert b"Lantern Quartet" in stored
+    assert not any(text in stored for text in (b"Marrowgate", b"Henrietta", b"warranty"))
+
+
+def test_random_changes_agree_with_a_plain_model(model, kb):
+    """A second handle, opened before the changes, must find exactly the live facts after each of them."""
+    rng, reader = random.Random(0), KnowledgeBase.from_pretrained(kb.folder, model=model)
+    expected = {fact.fact_id: (fact.document_id, fact.value) for fact in kb.list_facts()}
+    last_id = max(expected)
+    for step in range(60):
+        action, fact_id = rng.choice(["add", "edit", "delete", "drop", "reopen"]), rng.choice(list(expected))
+        if action == "add" or len(expected) < 6:
+            kb.add_documents([row(f"d{step}", "T", f"One [a{step}] and [b{step}]. Then [c{step}]")])
+            expected.update({last_id + n: (f"d{step}", f"{letter}{step}") for n, letter in enumerate("abc", 1)})
+            last_id += 3
+        elif action == "edit":
+            expected[fact_id] = expected[fact_id][0], kb.edit(fact_id, "é" * rng.randint(1, 9)).value
+        elif action == "delete":
+            kb.delete(fact_id)
+            del expected[fact_id]
+        elif action == "drop":
+            document = expected[fact_id][0]
+            kb.delete(document_id=document)
+            expected = {key: value for key, value in expected.items() if value[0] != document}
+        else:
+            kb = KnowledgeBase.from_pretrained(kb.folder, model=model)
+        found = reader.search("What?", k=1000)
+        assert {fact.fact_id: (fact.document_id, fact.value) for fact in found} == expected
+        assert all(fact.value in fact.sentence for fact in found)
+
+
+def test_adding_again_skips_replaces_or_keeps(kb, caplog):
+    kb.edit(1, "Port Ellery")
+    assert kb.add_documents(DOCUMENTS).unchanged_documents == 3
+    report = kb.add_documents([row("orlan", "", "Now [this]."), row("viaduct", "", "Now [that].")])
+    assert (report.added_documents, report.kept_documents) == (1, ["orlan"])
+    assert "edited in the base" in caplog.text
+    assert kb.list_facts("orlan")[0].value == "Port Ellery"
+    assert [fact.value for fact in kb.list_facts("viaduct")] == ["that"]
+
+
+def test_rows_without_facts_get_spans_by_rule(kb):
+    kb.add_documents([{"id": 7, "text": "It opened in 1907.", "metadata": {"page": 2}}, {"text": "nothing"}])
+    assert [(fact.value, fact.metadata) for fact in kb.list_facts("7")] == [("1907", {"page": 2})]
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda kb: kb.edit(99, "x"), "no fact 99"),
+        (lambda kb: kb.edit(10**30, "x"), "no fact 1000"),
+        (lambda kb: kb.edit(1, " "), "cannot be blank"),
+        (lambda kb: kb.edit(1, "word " * 300), "limit of 1000"),
+        (lambda kb: kb.edit(1, "7" * 600), "does not fit the model's context"),
+        (lambda kb: kb.delete([1, 99]), "no fact 99"),
+        (lambda kb: kb.delete("first"), "not a fact id"),
+        (lambda kb: kb.delete(document_id="nobody"), "no document 'nobody'"),
+        (lambda kb: kb.add_documents([row("new", "", "[A]"), {"text": None}]), "Document 2"),
+        (lambda kb: kb.add_documents([row("new", "", "[A]"), row("new", "", "[B]")]), "have the id 'new'"),
+        (lambda kb: kb.add_documents({"text": "A"}), "list of documents"),
+        (lambda kb: kb.search(" "), "question is empty"),
+        (lambda kb: kb.search("7" * 600), "question of 600 tokens"),
+        (lambda kb: KnowledgeBase.create(kb.folder, kb._model, kb.tokenizer), "already exists"),
+    ],
+)
+def test_bad_input_is_named_and_changes_nothing(kb, change, message):
+    before = kb.list_facts()
+    with pytest.raises(ValueError, match=message):
+        change(kb)
+    assert kb.list_facts() == before
+
+
+def test_an_empty_base_is_named(tmp_path, model, tokenizer):
+    empty = KnowledgeBase.create(tmp_path, model, tokenizer)
+    with pytest.raises(ValueError, match=r"is empty\. Add documents"):
+        model.generate(**tokenizer("Hi", return_tensors="pt"), knowledge_base=empty)
+    with pytest.raises(ValueError, match="is empty"):
+        empty.search("Who?")
+
+
+def test_damage_and_newer_formats_are_named(kb):
+    (kb.folder / "facts.sqlite").write_bytes(b"not a database" * 100)
+    with pytest.raises(ValueError, match="Restore the base"):
+        kb.list_facts()
+    (kb.folder / "manifest.json").write_text('{"format_version": 2}')
+    with pytest.raises(ValueError, match=r"format 2.*Install the newest"):
+        KnowledgeBase.from_pretrained(kb.folder)
+
+
+def test_a_copy_in_an_odd_folder_opens_whole(tmp_path, model, kb):
+    facts, answers, folder = kb.list_facts(), model.ask(["Who?"], kb), tmp_path / "Zoë/知識 #1?"
+    kb.save_pretrained(folder)
+    shutil.rmtree(kb.folder)
+    assert KnowledgeBase.from_pretrained(folder).list_facts() == facts
+    assert model.ask(["Who?"], str(folder)) == answers
+
+
+def test_a_base_finds_its_saved_model(tmp_path, model, tokenizer, kb):
+    with pytest.raises(ValueError, match="had not been saved"):
+        KnowledgeBase.from_pretrained(kb.folder).search("Who?")
+    model.save_pretrained(tmp_path / "model")
+    KnowledgeBase.create(tmp_path / "second", model, tokenizer).add_documents(DOCUMENTS)
+    assert rounded(KnowledgeBase.from_pretrained(tmp_path / "second").search("Who?")) == rounded(kb.search("Who?"))
+    shutil.rmtree(tmp_path / "model")
+    with pytest.raises(ValueError, match="is no longer at"):
+        KnowledgeBase.from_pretrained(tmp_path / "second").load_model()
+
+
+def test_a_folder_is_opened_once_until_another_base_takes_its_place(model, tokenizer, kb):
+    first = as_base(kb.folder)
+    assert as_base(str(kb.folder)) is first
+    shutil.rmtree(kb.folder)
+    KnowledgeBase.create(kb.folder, model, tokenizer)
+    assert as_base(kb.folder) is not first
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="no fork")
+def test_a_base_survives_a_fork(kb):
+    queries = np.tile(stored_keys(kb)[2], (64, 1))
+    expected = kb._search(queries, 1)
+    child = multiprocessing.get_context("fork").Process(target=lambda: sys.exit(kb._search(queries, 1) != expected))
+    child.daemon = True
+    child.start()
+    child.join(20)
+    assert child.exitcode == 0
+
+
+def test_reading_a_base_imports_no_torch(kb):
+    code = "import sys, colmlm_hf, colmlm_hf.cli.main\n"
+    code += "print(len(colmlm_hf.KnowledgeBase(sys.argv[1])), 'torch' in sys.modules)"
+    assert run_python(code, kb.folder).split() == ["8", "False"]
+
+
+def test_faiss_is_kept_to_one_thread_on_macos(monkeypatch):
+    threads = []
+    monkeypatch.setitem(sys.modules, "faiss", SimpleNamespace(omp_set_num_threads=threads.append))
+    monkeypatch.setattr(os, "environ", {})
+    monkeypatch.setattr(sys, "platform", "linux")
+    backend.load_faiss()
+    assert not threads and not os.environ
+    monkeypatch.setattr(sys, "platform", "darwin")
+    backend.load_faiss()
+    assert (threads, os.environ) == ([1], {"KMP_DUPLICATE_LIB_OK": "TRUE"})
+
+
+@pytest.mark.parametrize(("gpus", "expected"), [(1, "on the GPU"), (0, "flat")])
+def test_faiss_gpu_is_used_where_it_has_a_gpu(monkeypatch, gpus, expected):
+    faiss = SimpleNamespace(
+        StandardGpuResources=object,
+        get_num_gpus=lambda: gpus,
+        omp_set_num_threads=lambda count: None,
+        IndexFlatIP=lambda dimension: "flat",
+        index_cpu_to_all_gpus=lambda index, ngpu: "on the GPU",
+    )
+    monkeypatch.setitem(sys.modules, "faiss", faiss)
+    assert backend.exact_index(4) == expected

@@ -1,0 +1,153 @@
+"""A saved model and a base, used where the package cannot be imported, from folders and from a loopback Hub."""
+
+import ast
+import hashlib
+import json
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote, urlsplit
+
+import pytest
+from helpers import DOCUMENTS, make_model, rounded, run_python
+
+from colmlm_hf import KnowledgeBase
+
+COMMIT = "1" * 40
+
+
+@pytest.fixture
+def hub(tmp_path):
+    """Serves each folder tmp_path/NAME as the repository org/NAME."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            parts = unquote(urlsplit(self.path).path).strip("/").split("/")
+            api = parts[0] == "api"
+            name, *rest = (parts[3:] if api else parts[1:]) or ["-"]
+            folder, body, headers = tmp_path / name, None, {"X-Repo-Commit": COMMIT}
+            files = {
+                path.relative_to(folder).as_posix(): path.read_bytes() for path in folder.rglob("*") if path.is_file()
+            }
+            if not files:
+                headers = {"X-Error-Code": "RepoNotFound"}
+            elif api and rest[:1] == ["tree"]:
+                entries = [
+                    {"type": "file", "path": n, "size": len(d), "oid": hashlib.sha1(d).hexdigest()}
+                    for n, d in files.items()
+                ]
+                body = json.dumps([] if rest[2:] else entries).encode()
+            elif api:
+                body = json.dumps(
+                    {"id": f"org/{name}", "sha": COMMIT, "siblings": [{"rfilename": n} for n in files]}
+                ).encode()
+            elif (body := files.get("/".join(rest[2:]))) is None:
+                headers["X-Error-Code"] = "EntryNotFound"
+            self.send_response(404 if body is None else 200)
+            body = body or b""
+            for header in {**headers, "ETag": hashlib.sha1(body).hexdigest(), "Content-Length": len(body)}.items():
+                self.send_header(*header)
+            self.end_headers()
+            if self.command == "GET":
+                self.wfile.write(body)
+
+        do_HEAD = do_GET
+
+        def log_message(self, *arguments):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield {
+            "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
+            "HF_HOME": tmp_path / "home",
+            "HF_HUB_OFFLINE": 0,
+        }
+        server.shutdown()
+
+
+STRANGER = """
+import json, sys
+sys.modules["colmlm_hf"] = None
+from transformers import AutoModelForCausalLM, AutoTokenizer, pipeline
+
+source, base, copy = sys.argv[1:]
+model = AutoModelForCausalLM.from_pretrained(source, trust_remote_code=True)
+tokenizer = AutoTokenizer.from_pretrained(source)
+assert type(model).__module__.startswith("transformers_modules")
+options = {"knowledge_base": base, "lookup": "force", "max_new_tokens": 8}
+out = model.generate(**tokenizer("It costs", return_tensors="pt"), **options, return_dict_in_generate=True)
+(piped,) = pipeline("text-generation", model=source, trust_remote_code=True)("It costs", **options, do_sample=False)
+assert piped["generated_text"] == tokenizer.decode(out.sequences[0], skip_special_tokens=True)
+print(json.dumps([out.sequences.tolist(), out.lookups, model.ask(["Who?"], base)]))
+model.save_pretrained(copy)
+try:
+    model.from_architecture("tiny")
+except ValueError as error:
+    print(json.dumps(str(error)))
+"""
+
+
+@pytest.fixture
+def saved(tmp_path):
+    model, tokenizer = make_model(recipe="starter")
+    model.config.retrieval_threshold = -1.0
+    model.save_pretrained(tmp_path / "colmlm-v0.1")
+    kb = KnowledgeBase.create(tmp_path / "kb", model, tokenizer)
+    kb.add_documents(DOCUMENTS)
+    return model, tokenizer, kb
+
+
+def test_a_stranger_gets_the_same_cited_answer(tmp_path, saved, hub):
+    model, tokenizer, kb = saved
+    options = {"knowledge_base": kb, "lookup": "force", "max_new_tokens": 8, "return_dict_in_generate": True}
+    out = model.generate(**tokenizer("It costs", return_tensors="pt"), **options)
+    assert out.lookups[0][0].sentence
+    for arguments in [("colmlm-v0.1", "kb", "again"), ("org/again", "org/kb", "third")]:
+        result, refusal = map(json.loads, run_python(STRANGER, *arguments, cwd=tmp_path, **hub).splitlines())
+        assert rounded(result) == rounded([out.sequences.tolist(), out.lookups, model.ask(["Who?"], kb)])
+        assert refusal.endswith("Install colmlm-hf.")
+
+
+USER = """
+import pytest
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+model = AutoModelForCausalLM.from_pretrained("org/colmlm-v0.1", trust_remote_code=True)
+assert type(model).__module__.startswith("transformers_modules")
+
+from colmlm_hf import KnowledgeBase
+from colmlm_hf.modeling.loading import load_model
+
+with pytest.raises(ValueError, match="'org/absent' is not a local folder and could not be downloaded.*Check the name"):
+    load_model("org/absent")
+with pytest.raises(ValueError, match="knowledge base 'org/absent'"):
+    KnowledgeBase.from_pretrained("org/absent")
+published = KnowledgeBase.from_pretrained("org/kb")
+for base in (published, KnowledgeBase.from_pretrained(published.folder)):
+    with pytest.raises(ValueError, match="read-only"):
+        base.delete(document_id="orlan")
+published.save_pretrained("copy")
+assert KnowledgeBase.from_pretrained("copy").delete(1) == 1
+
+mine = KnowledgeBase.create("mine", model, AutoTokenizer.from_pretrained("org/colmlm-v0.1"))
+mine.add_documents([{"text": "It opened in 1907."}])
+print(len(published), model.ask("When?", mine).answer, mine.manifest.model, mine.manifest.model_revision)
+print(type(mine.load_model()[0]).__module__)
+"""
+
+
+def test_the_package_takes_a_remote_model_and_never_writes_to_a_hub_base(tmp_path, saved, hub):
+    printed = run_python(USER, cwd=tmp_path, **hub).split()
+    assert printed == ["8", "1907", "org/colmlm-v0.1", COMMIT, "colmlm_hf.modeling.model"]
+
+
+def test_remote_code_imports_only_what_a_stranger_has(tmp_path, saved):
+    imported = set()
+    for path in (tmp_path / "colmlm-v0.1").glob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+            if isinstance(node, ast.Import):
+                imported |= {alias.name.partition(".")[0] for alias in node.names}
+            elif isinstance(node, ast.ImportFrom) and not node.level:
+                imported.add(node.module.partition(".")[0])
+    assert imported - sys.stdlib_module_names == {"huggingface_hub", "numpy", "torch", "transformers"}
