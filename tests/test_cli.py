@@ -63,6 +63,16 @@ def test_kb_commands(workspace, colmlm):
     assert (info["documents"], info["edited_facts"], info["key_recipe"]) == (3, 1, "starter")
 
 
+def test_a_file_of_the_same_name_from_another_folder_replaces_nothing(workspace, colmlm, tmp_path, monkeypatch):
+    for name, year in [("a", 1901), ("b", 1902), ("a", 1903)]:
+        (tmp_path / name).mkdir(exist_ok=True)
+        monkeypatch.chdir(tmp_path / name)
+        Path("notes.txt").write_text(f"It opened in {year}.")
+        result = colmlm("index", "notes.txt", "--kb", tmp_path / "kb", "--json")
+        assert ("another file" in result.err) == (name == "b")
+    assert result.rows[0]["replaced_documents"] == 1
+
+
 def test_the_paper_preset(workspace, colmlm):
     colmlm("index", "documents.jsonl", "--kb", "paper", "--model", "model", "--preset", "paper")
     assert KnowledgeBase.from_pretrained("paper").info().key_recipe == "paper"
@@ -94,7 +104,7 @@ def test_env_names_the_active_faiss(colmlm):
         ("index documents.jsonl --kb model", "not an empty folder"),
         ("index documents.jsonl --kb new --model ./absent", "There is no model at"),
         ("index documents.jsonl --kb kb --preset paper", "not the paper's"),
-        ("index clash.jsonl --kb kb", "already belongs to a document from documents.jsonl"),
+        ("index clash.jsonl --kb kb", "already belongs to a document from another file (documents.jsonl)"),
         ("ask --kb absent Who?", "There is no knowledge base at absent"),
         ("ask --kb kb", "either a question or --input"),
         ("ask --kb kb --input textless.jsonl", 'line 1: no "question"'),
@@ -102,6 +112,7 @@ def test_env_names_the_active_faiss(colmlm):
         ("generate Hi", "--kb"),
         ("generate --kb kb " + "7" * 600, "context of 512"),
         ("generate --kb kb --decoding typo.json Hi", "max_tokens"),
+        ("generate --kb kb --decoding cold.json Hi", "temperature"),
         ("kb edit 99 x --kb kb", "no fact 99"),
         ("kb edit 1 --jsn --kb kb", "no option --jsn"),
         ("kb delete --kb kb", "either fact ids or --document"),
@@ -114,6 +125,7 @@ def test_bad_input_gets_one_short_line(workspace, colmlm, command, message):
     Path("textless.jsonl").write_text('{"body": "A"}\n')
     Path("clash.jsonl").write_text('{"id": "orlan", "text": "Somebody else."}\n')
     Path("typo.json").write_text('{"max_tokens": 3}')
+    Path("cold.json").write_text('{"do_sample": true, "temperature": 0.0}')
     Path("binary.txt").write_bytes(bytes(range(256)))
     Path("empty.txt").touch()
     make_model(seed=1)[0].save_pretrained("other")
@@ -134,6 +146,13 @@ def test_files_read_the_same_however_they_were_saved(tmp_path, encoding, newline
     documents = read_documents([tmp_path / "a.txt", tmp_path / "b.JSONL"])
     assert [(document.title, document.text) for document in documents] == [("Café rules", text), ("", text)]
     assert read_items(tmp_path / "a.txt", "question") == ["Café rules", "Zoë pays €5 – “always”."]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("text", ["The kettle costs €64, and it lasts.", "½ cup™", "encoding: cp1252 é", "é"])
+def test_short_texts_are_not_misread(tmp_path, text, encoding):
+    (tmp_path / "a.txt").write_text(text, encoding=encoding)
+    assert read_items(tmp_path / "a.txt", "question") == [text]
 
 
 def test_only_used_hits_are_shown_as_support_and_edits_as_corrections():

@@ -25,7 +25,8 @@ def run(model, tokenizer, kb, prompts, side="left", **options):
 
 def summary(out, tokenizer):
     """By row: visible ids, the stream and the facts found, all without padding."""
-    strip = lambda ids: [token for token in ids.tolist() if token != tokenizer.pad_token_id]  # noqa: E731
+    padding = tokenizer.pad_token_id, tokenizer.convert_tokens_to_ids("<FACT-q>")
+    strip = lambda ids: [token for token in ids.tolist() if token not in padding]  # noqa: E731
     found = [[lookup.fact_id for lookup in lookups] for lookups in out.lookups]
     return list(zip(map(strip, out.sequences), map(strip, out.sequences_with_facts), found, strict=True))
 
@@ -84,6 +85,24 @@ def test_the_stream_with_its_blocks_is_a_prompt(model, tokenizer, kb):
     rest = model.generate(stream, knowledge_base=kb, **{**options, "lookup": "auto"}, max_new_tokens=10)
     assert model.config.fact_token_id in stream
     assert visible_ids(rest[0].tolist(), model.config.control_ids) == whole.sequences[0].tolist()
+
+
+@pytest.mark.parametrize("lookup", ["auto", "off"])
+def test_a_batchs_streams_are_a_prompt_with_no_mask(model, tokenizer, kb, lookup):
+    streams = run(model, tokenizer, kb, PROMPTS, "right", lookup=lookup, max_new_tokens=6).sequences_with_facts
+    rest = model.generate(streams, knowledge_base=kb, lookup=lookup, retrieval_threshold=MIXED, max_new_tokens=10)
+    assert torch.equal(rest[:, -10:], run(model, tokenizer, kb, PROMPTS, lookup=lookup).sequences[:, -10:])
+
+
+def test_with_lookups_off_rows_say_why_they_stopped_and_beams_work(model, tokenizer):
+    def third(input_ids, scores, **kwargs):
+        return torch.tensor([False, False, True])
+
+    prompts, options = ["7" * 508, "Hi", "It"], {"retrieval_threshold": None}
+    out = run(model, tokenizer, None, prompts, stopping_criteria=[third], **options)
+    assert out.stop_reasons == ["context", "criteria", "criteria"]
+    assert [len(visible) for visible, _, _ in summary(out, tokenizer)] == [512, 18, len(tokenizer("It").input_ids) + 1]
+    assert len(run(model, tokenizer, None, prompts[1:], num_beams=3, num_return_sequences=2, **options).lookups) == 4
 
 
 def test_a_prompt_that_ends_in_fact_is_a_forced_lookup(model, tokenizer, kb):
@@ -265,6 +284,10 @@ def test_a_row_that_fills_the_context_stops_and_says_why(model, tokenizer, kb, w
         (" 1988.", "1988", True),
         (' the "Salt\nand cinder"', "Salt and Cinder", True),
         (" 1988.", "19", False),
+        (" 412,000 people", "412", False),
+        (" 3.5 metres", "5 metres", False),
+        (" -5 °C", "5 °C", False),
+        (" Renée", "Ren", False),
         (" Marrow", "Marrowgate", False),
         (" somewhere else, and much later in 1988", "1988", False),
         ("東京で", "東京", True),

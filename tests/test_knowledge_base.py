@@ -1,3 +1,4 @@
+import copy
 import json
 import multiprocessing
 import os
@@ -122,6 +123,7 @@ def test_rows_without_facts_get_spans_by_rule(kb):
         (lambda kb: kb.add_documents([row("new", "", "[A]"), {"text": None}]), "Document 2"),
         (lambda kb: kb.add_documents([row("new", "", "[A]"), row("new", "", "[B]")]), "have the id 'new'"),
         (lambda kb: kb.add_documents({"text": "A"}), "list of documents"),
+        (lambda kb: KnowledgeBase.from_pretrained(kb.folder, allow_stale_key=True), "allow_stale_key"),
         (lambda kb: kb.search(" "), "question is empty"),
         (lambda kb: kb.search("7" * 600), "question of 600 tokens"),
         (lambda kb: KnowledgeBase.create(kb.folder, kb._model, kb.tokenizer), "already exists"),
@@ -132,6 +134,31 @@ def test_bad_input_is_named_and_changes_nothing(kb, change, message):
     with pytest.raises(ValueError, match=message):
         change(kb)
     assert kb.list_facts() == before
+
+
+def test_odd_but_valid_rows_are_stored(kb):
+    long_title = {**row("long", "7" * 600, "It is [here]."), "metadata": {"half": "\ud83d"}}
+    kb.add_documents([long_title, {**DOCUMENTS[0], "metadata": {"page": 7}}])
+    assert kb.list_facts("long")[0].metadata == {"half": "\ud83d"}
+    assert (kb.list_facts("orlan")[0].fact_id, kb.list_facts("orlan")[0].metadata) == (1, {"page": 7})
+
+
+def test_an_open_base_notices_that_it_was_restored_from_a_copy(kb):
+    backup = (kb.folder / "facts.sqlite").read_bytes()
+    for text in ("First [this].", "Quite another [thing]."):
+        (kb.folder / "facts.sqlite").write_bytes(backup)
+        kb.add_documents([row("new", "", text)])
+        assert kb._search(stored_keys(kb)[9][None], 1)[0][0].score == pytest.approx(1, abs=1e-3)
+
+
+def test_a_change_gives_the_base_a_new_fingerprint_for_datasets(kb):
+    from datasets.fingerprint import Hasher
+
+    before = Hasher.hash(kb)
+    assert Hasher.hash(kb) == before
+    kb.edit(1, "Port Ellery")
+    assert Hasher.hash(kb) != before
+    assert copy.deepcopy(kb).list_facts() == kb.list_facts()
 
 
 def test_an_empty_base_is_named(tmp_path, model, tokenizer):
@@ -163,6 +190,7 @@ def test_a_base_finds_its_saved_model(tmp_path, model, tokenizer, kb):
     with pytest.raises(ValueError, match="had not been saved"):
         KnowledgeBase.from_pretrained(kb.folder).search("Who?")
     model.save_pretrained(tmp_path / "model")
+    model.save_pretrained(tmp_path / "temporary")
     KnowledgeBase.create(tmp_path / "second", model, tokenizer).add_documents(DOCUMENTS)
     assert rounded(KnowledgeBase.from_pretrained(tmp_path / "second").search("Who?")) == rounded(kb.search("Who?"))
     shutil.rmtree(tmp_path / "model")

@@ -115,6 +115,13 @@ def test_what_is_not_a_colmlm_is_named(tmp_path, model):
         load_model(tmp_path / "newer")
 
 
+def test_a_resized_model_saves_and_loads(tmp_path):
+    model, _ = make_model(recipe="starter")
+    model.resize_token_embeddings(900, mean_resizing=False)
+    model.save_pretrained(tmp_path)
+    assert len(CoLMLMForCausalLM.from_pretrained(pretrained_model_name_or_path=tmp_path).pooling.idf) == 900
+
+
 def test_labels_give_the_backbones_loss():
     plain, tokenizer = make_plain(vocab_size=1000)
     model, _ = CoLMLMForCausalLM.from_backbone(plain, tokenizer)

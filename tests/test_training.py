@@ -65,6 +65,32 @@ def test_a_step_equals_the_papers_loss_written_out(tmp_path, model, tokenizer, b
     torch.testing.assert_close(dict(model.named_parameters()), expected, atol=2e-4, rtol=1e-3)
 
 
+def test_a_streamed_corpus_takes_the_same_step(tmp_path, model, tokenizer):
+    from datasets import Dataset
+
+    stream = Dataset.from_list(CORPUS).to_iterable_dataset()
+    make_trainer(tmp_path, model, tokenizer, stream, **ONE_STEP, per_device_train_batch_size=4).train()
+    torch.testing.assert_close(
+        dict(model.named_parameters()), naive_step(*make_model(), [CORPUS]), atol=2e-4, rtol=1e-3
+    )
+
+
+def test_the_best_checkpoint_does_not_pass_for_the_last(tmp_path, model, tokenizer):
+    steps = {"max_steps": 2, "save_strategy": "steps", "eval_strategy": "steps", "save_steps": 1, "eval_steps": 1}
+    args = CoLMLMTrainingArguments(str(tmp_path / "run"), **{**QUIET, **steps}, load_best_model_at_end=True)
+    CoLMLMTrainer(model, args, train_dataset=CORPUS, eval_dataset=CORPUS, processing_class=tokenizer).train()
+    assert model.config.key_space != load_model(tmp_path / "run/checkpoint-2")[0].config.key_space
+
+
+def test_prompt_tuning_is_refused(tmp_path, model, tokenizer):
+    from peft import PromptTuningConfig, get_peft_model
+
+    shape = {"token_dim": 32, "num_layers": 2, "num_attention_heads": 4}
+    wrapped = get_peft_model(model, PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2, **shape))
+    with pytest.raises(ValueError, match="Prompt-learning"):
+        make_trainer(tmp_path, wrapped, tokenizer, CORPUS)
+
+
 def test_two_ranks_through_accelerate_launch_take_the_same_step(tmp_path, model, tokenizer):
     model.save_pretrained(tmp_path / "start")
     rows = [*CORPUS, *DOCUMENTS[:2]]
@@ -157,17 +183,19 @@ def train_adapter(tmp_path, name, *flags, tied=True):
 
 
 @pytest.mark.parametrize("tied", [True, False])
-def test_a_merged_adapter_equals_the_trained_model(tmp_path, tied):
+def test_a_merged_adapter_equals_the_trained_model(tmp_path, monkeypatch, tied):
     for part in make_plain(tie_word_embeddings=tied):
         part.save_pretrained(tmp_path / "plain")
-    model, tokenizer = load_model(tmp_path / "plain", convert=True)
+    monkeypatch.chdir(tmp_path)
+    model, tokenizer = load_model("plain", convert=True)
     inputs = tokenizer("It costs<FACT> 3</FACT> 3<FACT-q>", return_tensors="pt")
     before = model(**inputs).logits
-    wrapped = adapters.add_lora(model, 4, 8, "all-linear", None)
+    wrapped = adapters.add_lora(model, 4, 8, "all-linear")
     trainer = make_trainer(tmp_path / "run", wrapped, tokenizer, CORPUS, max_steps=3, learning_rate=1e-2)
     trainer.train()
     trainer.save_model()
-    merged, _ = load_model(tmp_path / "run")
+    monkeypatch.chdir(tmp_path / "run")
+    merged = CoLMLMForCausalLM.from_pretrained(".")
     torch.testing.assert_close(merged(**inputs).logits, wrapped(**inputs).logits, atol=1e-4, rtol=0)
     assert not torch.allclose(merged(**inputs).logits, before, atol=1e-2)
     assert not list((tmp_path / "run").glob("*.bin"))
@@ -176,6 +204,7 @@ def test_a_merged_adapter_equals_the_trained_model(tmp_path, tied):
     kb.add_documents(DOCUMENTS)
     options = {"knowledge_base": kb, "lookup": "force", "retrieval_threshold": -1, "max_new_tokens": 5}
     assert torch.equal(wrapped.generate(**inputs, **options), merged.generate(**inputs, **options))
+    assert kb.load_model()[0].config.key_space == merged.config.key_space
 
 
 def test_a_base_keeps_its_starter_and_a_newer_one_answers_through_it(tmp_path, monkeypatch, warnings_logged):

@@ -24,7 +24,7 @@ from colmlm_hf.cli.options import (
     threshold_of,
 )
 from colmlm_hf.cli.output import describe_answer, describe_completion, emit, progress_bar
-from colmlm_hf.errors import CoLMLMError
+from colmlm_hf.errors import CoLMLMError, first_line
 from colmlm_hf.indexing.knowledge_base import KnowledgeBase
 from colmlm_hf.indexing.readers import read_object
 from colmlm_hf.knowledge.records import Record
@@ -119,4 +119,9 @@ def generate(
     from colmlm_hf.generation.completion import complete
 
     results = complete(colmlm, tokenizer, prompts, batch_size, knowledge_base=base, **options)
-    _emit_all(results, len(prompts), as_json, describe_completion)
+    try:
+        _emit_all(results, len(prompts), as_json, describe_completion)
+    except (TypeError, ValueError) as error:  # transformers checks an option's value only when it comes to use it
+        if isinstance(error, CoLMLMError) or decoding == "default":
+            raise
+        raise CoLMLMError(f"Cannot decode with {decoding}: {first_line(error)}. Correct that file.") from error

@@ -45,7 +45,7 @@ class _Demo:
     def generate(self, lookup: str = "auto") -> Record:
         from colmlm_hf.generation.completion import complete
 
-        options = {"knowledge_base": self.base, "lookup": lookup, "max_new_tokens": 12, "stop_strings": [".", ","]}
+        options = {"knowledge_base": self.base, "lookup": lookup, "max_new_tokens": 20, "stop_strings": [".", ","]}
         (result,) = complete(self.model, self.tokenizer, [_PROMPT], 1, **options)
         self.report("generate", Record(result, lookup=lookup), describe_completion)
         return result

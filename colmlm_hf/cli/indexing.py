@@ -48,8 +48,9 @@ def index(
 
 
 def _describe(result: Record) -> str:
-    unchanged = f" ({result.unchanged_documents} unchanged)" if result.unchanged_documents else ""
+    counts = {"replaced": result.replaced_documents, "unchanged and skipped": result.unchanged_documents}
+    notes = "".join(f"; {count} {what}" for what, count in counts.items() if count)
     return (
-        f"Indexed {result.added_facts} facts from {result.added_documents} documents{unchanged}. "
+        f"Indexed {result.added_facts} facts from {result.added_documents} documents{notes}. "
         f"The base has {result.facts} facts in {result.documents} documents."
     )

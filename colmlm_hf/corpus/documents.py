@@ -31,6 +31,7 @@ class Document:
     text: str
     facts: tuple[Fact, ...] | None = None
     metadata: dict[str, Any] = field(default_factory=dict)
+    file_id: str | None = None  # tells files of one name apart, without keeping their full paths in a base
 
     def content_hash(self) -> str:
         spans = None if self.facts is None else [(fact.start, fact.end) for fact in self.facts]

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 from colmlm_hf.corpus.documents import Document
 from colmlm_hf.corpus.markup import ControlIds, start_ids, text_ids, tokenize
 from colmlm_hf.corpus.sentences import Sentences
-from colmlm_hf.errors import CoLMLMError
 
 
 class Branch(NamedTuple):
@@ -83,12 +82,7 @@ class Encoder:
             blocks.append(_Block(before, span_end, sentence_end, [*value, self.control.fact_end], span))
 
         body = bisect_right(ends, 0)
-        prefix = [*self.start, *ids[:body]]
-        if len(prefix) > self.window // 2:
-            raise CoLMLMError(
-                f"The title of document {document.id!r} has {len(prefix)} tokens, over the limit of "
-                f"{self.window // 2}. Shorten it."
-            )
+        prefix = [*self.start, *ids[:body]][: self.window // 2]
         breaks = {token_at(start) for start in sentences.starts}
         firsts = [block.before for block in blocks]
         passages: list[Passage] = []

@@ -46,43 +46,72 @@ def left_padded(rows: Sequence[list[int]], pad: int, width: int = 0) -> dict[str
     }
 
 
-def _prompt_mask(input_ids: Tensor, options: Options) -> Tensor | None:
-    """Without a mask, padding is recognised as stock `generate` does it: only if it differs from EOS."""
+def _prompt_mask(input_ids: Tensor, options: Options, config: Any) -> Tensor:
+    """Without a mask, padding is what stock `generate` takes for it, and that of `sequences_with_facts`."""
+    if options["attention_mask"] is not None:
+        return options["attention_mask"]
+    mask = (input_ids != config.question_token_id).cumsum(-1) > 0
     pad = options.token_ids("pad_token_id")
-    if options["attention_mask"] is None and pad and pad[0] not in options.token_ids("eos_token_id"):
-        return input_ids != pad[0]
-    return options["attention_mask"]
+    return mask & (input_ids != pad[0]) if pad and pad[0] not in options.token_ids("eos_token_id") else mask
+
+
+def _pad_id(options: Options, config: Any) -> int:
+    return [*options.token_ids("pad_token_id"), *options.token_ids("eos_token_id"), config.question_token_id][0]
+
+
+def _add_rows(output: Any, rows: list[Row], tokenizer: Any) -> Any:
+    streams = left_padded([row.stream for row in rows], rows[0].control.question)["input_ids"]
+    output["sequences_with_facts"] = streams.to(output.sequences.device)
+    output["lookups"] = [row.citations(tokenizer) for row in rows]
+    output["stop_reasons"] = [row.stop_reason for row in rows]
+    return output
+
+
+def _report_full(rows: list[Row]) -> None:
+    if full := [index for index, row in enumerate(rows) if row.stop_reason == "context"]:
+        logger.warning(
+            f"Rows {full} stopped early: they fill the model's context of {rows[0].context_length} tokens, "
+            "retrieved values included. Shorten the prompt, or generate less at a time."
+        )
 
 
 def generate_without_lookups(model: Any, stock: Callable[..., Any], options: Options, kwargs: dict[str, Any]) -> Any:
     """The backbone's own decoding with the control tokens banned, unless the caller's own processor governs them."""
+    config, prompt = model.config, options["input_ids"]
     processors = LogitsProcessorList(options["logits_processor"] or [])
     own = any(type(processor).__name__ == FactLogitsProcessor.__name__ for processor in processors)
     if not own or options["lookup"] == "off":
-        processors.append(FactLogitsProcessor(model.config, lookups=False))
+        processors.append(FactLogitsProcessor(config, lookups=False))
     kwargs = {**kwargs, "logits_processor": processors}
+    if prompt is None or any(options[name] is not None for name in ("cache", "past_key_values", "position_ids")):
+        return stock(**kwargs)  # the caller has laid the input out
 
-    prompt = options["input_ids"]
-    if prompt is not None and all(options[name] is None for name in ("cache", "past_key_values", "position_ids")):
-        mask = _prompt_mask(prompt, options)
-        unpadded(prompt, mask, model.config.context_length)
-        if mask is not None:
-            padding_first = mask.int().argsort(dim=1, stable=True)
-            kwargs.update(
-                input_ids=prompt.gather(1, padding_first), attention_mask=mask.long().gather(1, padding_first)
-            )
+    mask = _prompt_mask(prompt, options, config).long()
+    prompts, width = unpadded(prompt, mask, config.context_length), prompt.shape[1]
+    padding_first = mask.argsort(dim=1, stable=True)
+    room = config.context_length - mask.sum(1)
 
+    def context_is_full(input_ids: Tensor, scores: Any, **_: Any) -> Tensor:
+        return (input_ids.shape[1] - width >= room).repeat_interleave(len(input_ids) // len(room)).to(input_ids.device)
+
+    kwargs["stopping_criteria"] = StoppingCriteriaList([*(options["stopping_criteria"] or []), context_is_full])
+    kwargs.update(input_ids=prompt.gather(1, padding_first), attention_mask=mask.gather(1, padding_first))
+    if options["return_dict_in_generate"] and options["streamer"] is None:
+        kwargs["pad_token_id"] = config.question_token_id  # until the rows are read, to tell padding from EOS
     output = stock(**kwargs)
+
     sequences = output if isinstance(output, Tensor) else output.sequences
-    width = 0 if prompt is None else prompt.shape[1]
-    if not isinstance(output, Tensor):
-        eos = set(options.token_ids("eos_token_id"))
-        output["sequences_with_facts"] = sequences.clone()
-        output["lookups"] = [[] for _ in sequences]
-        output["stop_reasons"] = ["eos" if eos & set(new) else "criteria" for new in sequences[:, width:].tolist()]
-    if prompt is not None:
-        sequences[:, :width] = prompt.repeat_interleave(len(sequences) // len(prompt), 0)
-    return output
+    copies, eos = len(sequences) // len(prompt), options.token_ids("eos_token_id")
+    rows = [Row(ids, config.control_ids, config.context_length) for ids in prompts for _ in range(copies)]
+    for row, new in zip(rows, sequences[:, width:].tolist(), strict=True):
+        for token in new:
+            if row.stop_reason is None and token != config.question_token_id:
+                row.append(token, eos, stopped=token in eos)
+        row.stop_reason = row.stop_reason or "criteria"
+    _report_full(rows)
+    sequences[sequences == config.question_token_id] = _pad_id(options, config)
+    sequences[:, :width] = prompt.repeat_interleave(copies, 0)
+    return output if isinstance(output, Tensor) else _add_rows(output, rows, tokenizer=None)
 
 
 def generate_with_lookups(
@@ -91,14 +120,13 @@ def generate_with_lookups(
     config, prompt, streamer = model.config, options["input_ids"], options["streamer"]
     if prompt is None:
         raise CoLMLMError("Lookups need a prompt. Pass input_ids.")
-    prompts = unpadded(prompt, _prompt_mask(prompt, options), config.context_length)
+    prompts = unpadded(prompt, _prompt_mask(prompt, options, config), config.context_length)
     copies = options["num_return_sequences"] or 1
     rows = [Row(ids, config.control_ids, config.context_length) for ids in prompts for _ in range(copies)]
     for row in rows:
         row.opens_with_lookup |= options["lookup"] == "force"
     prompt = prompt.repeat_interleave(copies, 0)
-    eos = options.token_ids("eos_token_id")
-    pad = [*options.token_ids("pad_token_id"), *eos, config.fact_end_token_id][0]
+    eos, pad = options.token_ids("eos_token_id"), _pad_id(options, config)
 
     guard = FactLogitsProcessor(config)
     criteria = StoppingCriteriaList(options["stopping_criteria"] or [])
@@ -125,18 +153,11 @@ def generate_with_lookups(
         sequences = torch.cat([prompt, loop.run(input_ids, stopping_criteria, pad, eos, streamer)], 1)
         if streamer is not None:
             streamer.end()
-        if full := [index for index, row in enumerate(rows) if row.stop_reason == "context"]:
-            logger.warning(
-                f"Rows {full} stopped early: their text and retrieved values fill the context of "
-                f"{config.context_length} tokens. Shorten the prompt, or generate less at a time."
-            )
+        _report_full(rows)
         if not generation_config.return_dict_in_generate:
             return sequences
         output = GenerateDecoderOnlyOutput(sequences=sequences, scores=loop.scores or None, logits=loop.logits or None)
-        output["sequences_with_facts"] = left_padded([row.stream for row in rows], pad)["input_ids"].to(prompt.device)
-        output["lookups"] = [row.citations(method.tokenizer) for row in rows]
-        output["stop_reasons"] = [row.stop_reason for row in rows]
-        return output
+        return _add_rows(output, rows, method.tokenizer)
 
     # Processors see a token that is never sampled as the padding, so that penalising it changes nothing.
     visible = left_padded([row.prompt for row in rows[::copies]], config.question_token_id, prompt.shape[1])

@@ -97,11 +97,6 @@ class DecodingLoop:
 
     def _append(self, tokens: list[int], stopped: list[bool], eos: list[int]) -> None:
         for index in self._live():
-            row = self.rows[index]
-            row.append(tokens[index])
-            if stopped[index]:
-                row.stop_reason = "eos" if tokens[index] in eos else "criteria"
-            elif len(row.stream) >= row.context_length:
-                row.stop_reason = "context"
-            if row.stop_reason:
+            self.rows[index].append(tokens[index], eos, stopped[index])
+            if self.rows[index].stop_reason:
                 self.engine.drop(index)

@@ -1,5 +1,6 @@
 """One sequence while it is decoded, as plain token ids."""
 
+import re
 from typing import Any
 
 from colmlm_hf.corpus.markup import ControlIds, decode, visible_ids
@@ -7,6 +8,7 @@ from colmlm_hf.knowledge.records import Record
 
 # A copied value may follow a few characters after its block, behind an article or a quotation mark.
 _COPY_SLACK = 16
+_LETTER = r"[^\W\u0e00-\u0eff\u2e80-\ud7af]"  # a letter or digit of a script whose words end at spaces
 
 
 def continuation(tokenizer: Any, prompt: list[int], new: list[int]) -> str:
@@ -26,9 +28,14 @@ class Row:
         self.stop_reason: str | None = None
         self._lookups: list[tuple[int, Record]] = []
 
-    def append(self, token: int) -> None:
+    def append(self, token: int, eos: list[int], stopped: bool) -> None:
+        """Add a visible token. `stopped` is the verdict of the stopping criteria, which include the one for EOS."""
         self.stream.append(token)
         self.new.append(token)
+        if stopped:
+            self.stop_reason = "eos" if token in eos else "criteria"
+        elif len(self.stream) >= self.context_length:
+            self.stop_reason = "context"
 
     def record(self, lookup: Record, splice: list[int]) -> bool:
         """Note a lookup, and add its block if it has one that leaves room for a token. Returns whether it did."""
@@ -55,6 +62,9 @@ def _begins_with(text: str, value: str) -> bool:
     start = text.find(value, 0, len(value) + _COPY_SLACK)
     if start < 0:
         return False
-    # "19" is not taken up by "1988". Scripts that are written without spaces have no such boundary to check.
-    neighbours = text[:start][-1:] + text[start + len(value) :][:1]
-    return not any(character.isascii() and character.isalnum() for character in neighbours)
+    before, after = text[:start], text[start + len(value) :]
+    longer_word = re.search(rf"{_LETTER}\Z", before) or re.match(_LETTER, after)
+    longer_number = (value[0].isdigit() and re.search(r"(\d[.,:]|(?<!\w)[-−.])\Z", before)) or (
+        value[-1].isdigit() and re.match(r"[.,:]\d", after)
+    )
+    return not longer_word and not longer_number

@@ -29,20 +29,20 @@ def distinct_documents(rows: Iterable[Any]) -> list[Document]:
 
 
 def status(db: sqlite3.Connection, document: Document, source_hash: str) -> str:
-    """Whether the document is "new" (or changed), "unchanged", or "kept": changed here as well as at its source."""
-    stored = db.execute("SELECT source_hash, changes, metadata FROM documents WHERE id = ?", (document.id,)).fetchone()
+    """One of "new", "unchanged", "changed", and "kept": changed at its source, but also edited in the base."""
+    query = "SELECT source_hash, file_id, changes, metadata FROM documents WHERE id = ?"
+    stored = db.execute(query, (document.id,)).fetchone()
     if stored is None:
         return "new"
-    stored_hash, changes, metadata = stored
+    stored_hash, file_id, changes, metadata = stored
     if stored_hash == source_hash:
         return "unchanged"
-    old, new = json.loads(metadata).get("source"), document.metadata.get("source")
-    if old and new and old != new:
+    if file_id and document.file_id and file_id != document.file_id:
         raise CoLMLMError(
-            f"The id {document.id!r} in {new} already belongs to a document from {old}. "
-            "Give it another id, or delete that document first."
+            f"The id {document.id!r} already belongs to a document from another file "
+            f"({json.loads(metadata).get('source')}). Use another id or path, or delete that document first."
         )
-    return "kept" if changes else "new"
+    return "kept" if changes else "changed"
 
 
 def chunks(documents: Iterable[Document]) -> Iterator[list[Document]]:

@@ -15,6 +15,7 @@ from colmlm_hf.modeling import adapters
 from colmlm_hf.modeling.key_space import PROBES
 from colmlm_hf.modeling.keys import KeyRecipe
 from colmlm_hf.modeling.loading import load_model
+from colmlm_hf.modeling.saving import is_adapter
 from colmlm_hf.modeling.states import question_queries
 from colmlm_hf.resources import STARTER
 
@@ -23,9 +24,13 @@ def check_model(model: Any) -> Any:
     """The Co-LMLM itself, out of its PEFT wrapper if it has one."""
     if not hasattr(getattr(model, "config", None), "control_ids"):
         raise CoLMLMError(
-            f"A {type(model).__name__} is not a Co-LMLM. Use load_starter() or CoLMLMForCausalLM.from_pretrained."
+            f"A {type(model).__name__} is not a Co-LMLM. Load one, or convert it with CoLMLMForCausalLM.from_backbone."
         )
-    return model.get_base_model() if hasattr(model, "get_base_model") else model
+    if not hasattr(model, "get_base_model"):
+        return model
+    if model.active_peft_config.is_prompt_learning:
+        raise CoLMLMError("Prompt-learning adapters do not work with lookups. Use LoRA.")
+    return model.get_base_model()
 
 
 def _recipe(model: Any, name: str | None) -> KeyRecipe:
@@ -42,14 +47,14 @@ def create_base(folder: Path, model: Any, tokenizer: Any, key_recipe: str | None
     probes = check_keys(question_queries(model, tokenizer, recipe, PROBES))
 
     source, revision, adapter = None, None, None
-    starter = adapters.is_adapter(STARTER) and adapters.read_settings(STARTER)["key_space"] == config.key_space
+    starter = is_adapter(STARTER) and adapters.read_settings(STARTER)["key_space"] == config.key_space
     if starter:
         adapter = STARTER
-    elif model._origin and model._origin.key_space == config.key_space:
-        if adapters.is_adapter(model._origin.source):
-            adapter = Path(model._origin.source)
+    elif origin := model._saved_at():
+        if is_adapter(origin.source):
+            adapter = Path(origin.source)
         else:
-            source, revision, _ = model._origin
+            source, revision, _ = origin
 
     folder.mkdir(parents=True, exist_ok=True)
     tokenizer.save_pretrained(folder / TOKENIZER)

@@ -23,6 +23,7 @@ from colmlm_hf.knowledge.store import select_facts, transaction
 # Modules that need torch are imported where they are used, so that listing a base starts quickly.
 
 logger = logging.getLogger(__name__)
+_TO_WRITE = ("new", "changed")
 
 
 def check_unused(folder: Path) -> Path:
@@ -95,14 +96,17 @@ class KnowledgeBase(KnowledgeBaseReader):
         A document whose id is here already is skipped if it is unchanged, and replaced if not, unless facts of it were
         edited or deleted here: then the stored one is kept. `progress` is called with the facts done and their total.
 
-        Returns `added_documents`, `added_facts`, `unchanged_documents`, and the ids of the `kept_documents`.
+        Returns `added_documents` (the `replaced_documents` among them), `added_facts`, `unchanged_documents`, and the
+        ids of the `kept_documents`.
         """
-        self._check_writable()
         given = adding.distinct_documents(documents)
         hashes = {document.id: document.content_hash() for document in given}
-        with self._reading() as db:
+        with self._writing() as db:
             statuses = {document.id: adding.status(db, document, hashes[document.id]) for document in given}
-        new = [with_spans(one) if one.facts is None else one for one in given if statuses[one.id] == "new"]
+            for document in given:
+                if statuses[document.id] == "unchanged":
+                    writes.update_source(db, document)
+        new = [with_spans(one) if one.facts is None else one for one in given if statuses[one.id] in _TO_WRITE]
         done, total = 0, sum(len(document.facts or ()) for document in new)
 
         def advance(count: int) -> None:
@@ -118,10 +122,10 @@ class KnowledgeBase(KnowledgeBaseReader):
                 for document, its_keys in zip(chunk, keys, strict=True):
                     # Asked again, since another process may have written while the keys were computed.
                     statuses[document.id] = adding.status(db, document, hashes[document.id])
-                    if statuses[document.id] == "new":
+                    if statuses[document.id] in _TO_WRITE:
                         writes.put_document(db, document, hashes[document.id], its_keys)
 
-        added = [document for document in new if statuses[document.id] == "new"]
+        added = [document for document in new if statuses[document.id] in _TO_WRITE]
         kept = [document_id for document_id, status in statuses.items() if status == "kept"]
         if kept:
             logger.warning(f"Not replaced, because they were edited in the base: {kept}. Delete one to index it anew.")
@@ -130,6 +134,7 @@ class KnowledgeBase(KnowledgeBaseReader):
         return Record(
             added_documents=len(added),
             added_facts=sum(len(document.facts or ()) for document in added),
+            replaced_documents=sum(status == "changed" for status in statuses.values()),
             unchanged_documents=len(given) - len(added) - len(kept),
             kept_documents=kept,
         )
@@ -166,14 +171,11 @@ class KnowledgeBase(KnowledgeBaseReader):
             for (document, identities), its_keys in zip(changes, keys, strict=True):
                 writes.rewrite_document(db, document, identities, its_keys)
 
-    def _check_writable(self) -> None:
+    def _writing(self) -> AbstractContextManager[sqlite3.Connection]:
         if self.read_only:
             raise CoLMLMError(
                 "A base from the Hub is read-only. Copy it with `kb.save_pretrained(folder)`, and change the copy."
             )
-
-    def _writing(self) -> AbstractContextManager[sqlite3.Connection]:
-        self._check_writable()
         return transaction(self.folder / STORE, "write")
 
     def _key_model(self) -> Any:

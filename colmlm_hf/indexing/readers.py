@@ -1,6 +1,9 @@
 """Reading documents, questions and prompts from files."""
 
+import hashlib
 import json
+import math
+import os
 import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -13,6 +16,7 @@ from colmlm_hf.corpus.documents import Document, check_text, parse_document
 from colmlm_hf.errors import CoLMLMError
 
 _JSON_LINES, _TEXT = (".jsonl", ".ndjson"), (".txt", ".text", ".md")
+_ENCODINGS = ["utf_8", "utf_16", "cp1252"]
 _MAX_HEADING = 100
 
 
@@ -22,7 +26,11 @@ def read_text(path: Path) -> str:
         data = sys.stdin.buffer.read() if str(path) == "-" else path.read_bytes()
     except OSError as error:
         raise CoLMLMError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
-    match = charset_normalizer.from_bytes(data, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=1.0).best()
+    matches = charset_normalizer.from_bytes(
+        data, cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False
+    )
+    # Its ranking reads the UTF-8 of "€64" as Windows-1252, so the order of our list decides among those that decode.
+    match = min(matches, key=lambda match: _ENCODINGS.index(match.encoding), default=None)
     if match is None or "\0" in str(match):
         raise CoLMLMError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252. Save it as UTF-8.")
     return str(match).replace("\r\n", "\n").replace("\r", "\n")
@@ -77,8 +85,8 @@ def read_documents(paths: Sequence[Path]) -> list[Document]:
         found = read_corpus(path) if path.suffix.lower() in _JSON_LINES else [_read_text_document(path)]
         if not any(document.text.strip() for document in found):
             raise CoLMLMError(f"{path} has no text. Leave it out.")
-        source = {"source": path.as_posix()}
-        documents += [replace(document, metadata={**source, **document.metadata}) for document in found]
+        source, file_id = {"source": path.as_posix()}, hashlib.sha256(os.fsencode(path.resolve())).hexdigest()
+        documents += [replace(one, metadata={**source, **one.metadata}, file_id=file_id) for one in found]
     return documents
 
 

@@ -39,6 +39,10 @@ class KnowledgeBaseReader:
         `allow_stale_keys` accepts a model that was trained further since it made the keys. The other options
         (`revision`, `token`, `cache_dir`, `local_files_only`) go to `huggingface_hub.snapshot_download`.
         """
+        if unknown := sorted(
+            hub_options.keys() - {"cache_dir", "force_download", "local_files_only", "revision", "token"}
+        ):
+            raise CoLMLMError(f"Opening a knowledge base has no option {unknown}. Check the spelling.")
         if is_hub_id(source):
             source = download("knowledge base", str(source), **hub_options)
         elif hub_options.get("revision"):
@@ -49,7 +53,10 @@ class KnowledgeBaseReader:
         return f"{type(self).__name__}({str(self.folder)!r})"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.folder, self.allow_stale_keys)
+        # The third part changes with the contents, or `datasets.map` would serve cached answers after an edit.
+        with self._reading() as db:
+            contents = db.execute("SELECT (SELECT max(id) FROM keys), removed_keys FROM counters").fetchone()
+        return type(self), (self.folder, self.allow_stale_keys), {"_pickled_at": (self.manifest.id, contents)}
 
     def _reading(self) -> AbstractContextManager[sqlite3.Connection]:
         return transaction(self.folder / STORE, "immutable" if self.read_only else "read")

@@ -18,21 +18,23 @@ class ExactSearch:
         self._lock = threading.Lock()
         self._index: Any = None
         self._fact_ids: list[int] = []  # by position in the index
-        self._last_key = 0
+        self._last: tuple[int, int, bytes] | None = None  # the last row read from `keys`
         self._removed_keys: int | None = None
 
     def _catch_up(self, db: sqlite3.Connection) -> None:
         """Key ids only grow, so new keys are appended; after a removal the index is read again."""
         (removed,) = db.execute("SELECT removed_keys FROM counters").fetchone()
-        if removed != self._removed_keys:
-            self._index, self._fact_ids, self._last_key = exact_index(self.dimension), [], 0
+        select, last_id = "SELECT id, fact_id, vector FROM keys WHERE id", self._last[0] if self._last else 0
+        # The last key differs if the folder has been restored from a copy, which gives ids out again.
+        if removed != self._removed_keys or db.execute(f"{select} = ?", (last_id,)).fetchone() != self._last:
+            self._index, self._fact_ids, self._last, last_id = exact_index(self.dimension), [], None, 0
         self._removed_keys = None  # until it is whole, so that an interrupted read starts over
-        cursor = db.execute("SELECT id, fact_id, vector FROM keys WHERE id > ? ORDER BY id", (self._last_key,))
+        cursor = db.execute(f"{select} > ? ORDER BY id", (last_id,))
         while rows := cursor.fetchmany(_READ_AT_ONCE):
-            key_ids, fact_ids, blobs = zip(*rows, strict=True)
+            _, fact_ids, blobs = zip(*rows, strict=True)
             self._index.add(as_vectors(blobs, self.dimension))
             self._fact_ids += fact_ids
-            self._last_key = key_ids[-1]
+            self._last = rows[-1]
         self._removed_keys = removed
 
     def search(self, db: sqlite3.Connection, queries: np.ndarray, k: int) -> list[dict[int, float]]:

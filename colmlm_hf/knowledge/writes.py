@@ -15,7 +15,7 @@ from colmlm_hf.knowledge.store import KEY_TYPE
 _SCHEMA = (
     """CREATE TABLE documents (
         id TEXT PRIMARY KEY, title TEXT NOT NULL, text TEXT NOT NULL, metadata TEXT NOT NULL, source_hash TEXT NOT NULL,
-        changes INTEGER NOT NULL DEFAULT 0)""",
+        file_id TEXT, changes INTEGER NOT NULL DEFAULT 0)""",
     """CREATE TABLE facts (
         id INTEGER PRIMARY KEY AUTOINCREMENT, document_id TEXT NOT NULL REFERENCES documents ON DELETE CASCADE,
         start INTEGER NOT NULL, end INTEGER NOT NULL, value TEXT NOT NULL,
@@ -61,9 +61,15 @@ def _insert_facts(
 def put_document(db: sqlite3.Connection, document: Document, source_hash: str, keys: np.ndarray) -> None:
     """Store a document with new facts, in place of any with its id."""
     delete_document(db, document.id)
-    row = document.id, document.title, document.text, json.dumps(document.metadata, ensure_ascii=False), source_hash
-    db.execute("INSERT INTO documents (id, title, text, metadata, source_hash) VALUES (?, ?, ?, ?, ?)", row)
+    row = document.id, document.title, document.text, json.dumps(document.metadata), source_hash, document.file_id
+    db.execute("INSERT INTO documents VALUES (?, ?, ?, ?, ?, ?, 0)", row)
     _insert_facts(db, document, keys, [(None, False)] * len(keys))
+
+
+def update_source(db: sqlite3.Connection, document: Document) -> None:
+    """Store the metadata and the file of a document whose content is unchanged."""
+    row = json.dumps(document.metadata), document.file_id, document.id
+    db.execute("UPDATE documents SET metadata = ?, file_id = ? WHERE id = ?", row)
 
 
 def rewrite_document(

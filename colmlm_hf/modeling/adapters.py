@@ -10,24 +10,20 @@ from safetensors.torch import load_file, save_file
 from colmlm_hf.errors import CoLMLMError
 from colmlm_hf.modeling.config import FORMAT_VERSION, check_format
 from colmlm_hf.modeling.keys import KeyRecipe
+from colmlm_hf.modeling.saving import ADAPTER_SETTINGS, Origin
 
-SETTINGS = "colmlm_adapter.json"
 _WEIGHTS, _POOLING = "adapter_model.safetensors", "pooling.safetensors"
-FILES = (SETTINGS, "adapter_config.json", _WEIGHTS, _POOLING)
+FILES = (ADAPTER_SETTINGS, "adapter_config.json", _WEIGHTS, _POOLING)
 _FIELDS = ("method", "key_recipe", "key_space", "earlier_key_spaces", "retrieval_threshold")
 
 
-def is_adapter(folder: str | Path) -> bool:
-    return (Path(folder) / SETTINGS).is_file()
-
-
 def read_settings(folder: Path) -> dict[str, Any]:
-    settings = json.loads((folder / SETTINGS).read_bytes())
+    settings = json.loads((folder / ADAPTER_SETTINGS).read_bytes())
     check_format(settings["format_version"])
     return settings
 
 
-def add_lora(model: Any, rank: int, alpha: int, target_modules: list[str] | str, revision: str | None) -> Any:
+def add_lora(model: Any, rank: int, alpha: int, target_modules: list[str] | str) -> Any:
     """Wrap `model` for PEFT training of LoRA and of the control tokens' rows."""
     from peft import LoraConfig, get_peft_model
 
@@ -36,21 +32,22 @@ def add_lora(model: Any, rank: int, alpha: int, target_modules: list[str] | str,
     config = LoraConfig(
         r=rank, lora_alpha=alpha, target_modules=target_modules, trainable_token_indices=rows, task_type="CAUSAL_LM"
     )
-    return get_peft_model(model, config, revision=revision)
+    return get_peft_model(model, config, revision=model._origin and model._origin.revision)
 
 
-def complete_adapter(peft_model: Any, folder: Path) -> None:
+def complete_adapter(peft_model: Any, backbone: Origin, folder: Path) -> None:
     """Add our files to a folder that PEFT has just saved."""
-    model, peft_config = peft_model.get_base_model(), peft_model.active_peft_config
+    model = peft_model.get_base_model()
     settings = {
         "format_version": FORMAT_VERSION,
-        "backbone": peft_config.base_model_name_or_path,
-        "backbone_revision": peft_config.revision,
+        "backbone": backbone.source,
+        "backbone_revision": backbone.revision,
         **{name: getattr(model.config, name) for name in _FIELDS},
     }
-    (folder / SETTINGS).write_text(json.dumps(settings, indent=2) + "\n", encoding="utf-8")
+    (folder / ADAPTER_SETTINGS).write_text(json.dumps(settings, indent=2) + "\n", encoding="utf-8")
     if model.pooling is not None:
         save_file({name: table.contiguous() for name, table in model.pooling.state_dict().items()}, folder / _POOLING)
+    model._remember_origin(folder)
 
 
 def store_in_half_precision(folder: Path) -> None:

@@ -6,12 +6,12 @@ from typing import Any
 import torch
 
 from colmlm_hf.hub.download import explain_failure
-from colmlm_hf.modeling.adapters import is_adapter, merge_adapter, read_settings
+from colmlm_hf.modeling.adapters import merge_adapter, read_settings
 from colmlm_hf.modeling.config import CoLMLMConfig
 from colmlm_hf.modeling.conversion import from_backbone, load_tokenizer
 from colmlm_hf.modeling.devices import choose_device, choose_dtype
 from colmlm_hf.modeling.model import CoLMLMForCausalLM
-from colmlm_hf.modeling.saving import saved_model_type
+from colmlm_hf.modeling.saving import is_adapter, saved_model_type
 from colmlm_hf.resources import STARTER
 
 

@@ -61,6 +61,13 @@ class CoLMLMForCausalLM(CoLMLMPreTrainedModel, LookupMixin, GenerationMixin):
         vocab_size, hidden_size = self.lm_head.weight.shape
         self.pooling = Pooling(vocab_size, hidden_size).to(self.lm_head.weight) if recipe.pooled_weight else None
 
+    def resize_token_embeddings(self, *args: Any, **kwargs: Any) -> nn.Embedding:
+        embeddings = super().resize_token_embeddings(*args, **kwargs)
+        if self.pooling is not None:  # a new token is as rare as any
+            idf = self.pooling.idf
+            self.pooling.idf = nn.functional.pad(idf, (0, embeddings.num_embeddings - len(idf)), value=float(idf.max()))
+        return embeddings
+
     @can_return_tuple
     def forward(
         self,

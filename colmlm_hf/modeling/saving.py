@@ -6,9 +6,11 @@ from typing import Any, NamedTuple
 from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedModel
 
 from colmlm_hf.errors import CoLMLMError, from_package
-from colmlm_hf.hub.download import explain_failure, hub_options, pin
+from colmlm_hf.hub.download import explain_failure, hub_options, is_hub_id, pin
 from colmlm_hf.modeling.config import CoLMLMConfig
 from colmlm_hf.modeling.remote_code import AUTO_MAP, write_remote_code
+
+ADAPTER_SETTINGS = "colmlm_adapter.json"
 
 
 class Origin(NamedTuple):
@@ -17,6 +19,10 @@ class Origin(NamedTuple):
     source: str
     revision: str | None
     key_space: str
+
+
+def is_adapter(folder: str | Path) -> bool:
+    return (Path(folder) / ADAPTER_SETTINGS).is_file()
 
 
 def saved_model_type(source: str | Path, **where: Any) -> str:
@@ -30,6 +36,7 @@ def saved_model_type(source: str | Path, **where: Any) -> str:
 class CoLMLMPreTrainedModel(PreTrainedModel):
     config_class = CoLMLMConfig
     _origin: Origin | None = None
+    _backbone: Origin | None = None  # under an adapter that is being trained
     _tokenizer: Any = None
 
     def _remember_origin(self, source: str | Path, **options: Any) -> None:
@@ -43,9 +50,13 @@ class CoLMLMPreTrainedModel(PreTrainedModel):
         """Does nothing, since `save_pretrained` always writes the remote code and its `auto_map`."""
 
     @classmethod
-    def from_pretrained(cls, source: str | Path, *args: Any, **options: Any) -> Any:
-        """Open a Co-LMLM, or a plain checkpoint that already has the three control tokens."""
-        where = hub_options(options)
+    def from_pretrained(cls, pretrained_model_name_or_path: str | Path, *args: Any, **options: Any) -> Any:
+        """Open a Co-LMLM, an adapter folder, or a plain checkpoint that already has the three control tokens."""
+        source, where = pretrained_model_name_or_path, hub_options(options)
+        if is_adapter(source):
+            if unusable := sorted(options.keys() - {"dtype"}):
+                raise CoLMLMError(f"An adapter is loaded with `dtype` alone, not {unusable}. Export it first.")
+            return from_package("modeling.loading", "An adapter").load_model(source, **options)[0]
         if saved_model_type(source, **where) != cls.config_class.model_type:
             return from_package("modeling.conversion", "A plain checkpoint").from_trained_backbone(source, **options)[0]
         loaded = super().from_pretrained(source, *args, **options)
@@ -68,7 +79,16 @@ class CoLMLMPreTrainedModel(PreTrainedModel):
             tokenizer = self._own_tokenizer() if tokenizer is None else tokenizer
             if tokenizer is not None:
                 tokenizer.save_pretrained(folder)
-        self._remember_origin(folder)
+        # The first place stays on record while it lasts: later copies are often temporary.
+        if not self._saved_at():
+            self._remember_origin(folder)
+
+    def _saved_at(self) -> Origin | None:
+        """Where these very weights can be loaded from, if anywhere."""
+        origin = self._origin
+        if origin and origin.key_space == self.config.key_space:
+            return origin if is_hub_id(origin.source) or Path(origin.source).exists() else None
+        return None
 
     def _own_tokenizer(self) -> Any:
         if self._tokenizer is None and hasattr(self, "_tokenizer_source"):

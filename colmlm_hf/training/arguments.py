@@ -38,6 +38,10 @@ class CoLMLMTrainingArguments(TrainingArguments):
                 raise CoLMLMError(f"CoLMLMTrainer does not support {name}. Turn it off.")
         self.label_names = ["labels"]
         super().__post_init__()
+        # For a streamed corpus accelerate would by default cut every tensor of a batch to its number of rows.
+        if self.accelerator_config.dispatch_batches:
+            raise CoLMLMError("Packed batches cannot be dispatched from one process. Turn dispatch_batches off.")
+        self.accelerator_config.dispatch_batches = False
 
 
 @dataclass

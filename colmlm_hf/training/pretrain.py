@@ -16,11 +16,12 @@ from colmlm_hf.corpus.documents import Document
 from colmlm_hf.errors import CoLMLMError, first_line
 from colmlm_hf.hub.download import explain_failure, is_hub_id
 from colmlm_hf.indexing.readers import read_corpus
-from colmlm_hf.modeling.adapters import add_lora, is_adapter, store_in_half_precision
+from colmlm_hf.modeling.adapters import add_lora, store_in_half_precision
 from colmlm_hf.modeling.config import PAPER_THRESHOLD
 from colmlm_hf.modeling.conversion import from_architecture
 from colmlm_hf.modeling.keys import KeyRecipe, distinct_tokens
 from colmlm_hf.modeling.loading import load_model
+from colmlm_hf.modeling.saving import is_adapter
 from colmlm_hf.training.arguments import CoLMLMTrainingArguments, RunArguments
 from colmlm_hf.training.calibration import calibrate, subject_of
 from colmlm_hf.training.collator import training_document
@@ -116,9 +117,7 @@ def train(run: RunArguments, args: CoLMLMTrainingArguments) -> None:
     fit_pooling(model, tokenizer, documents)
     trained = model
     if run.lora_r:
-        trained = add_lora(
-            model, run.lora_r, run.lora_alpha, run.lora_target_modules or "all-linear", run.model_revision
-        )
+        trained = add_lora(model, run.lora_r, run.lora_alpha, run.lora_target_modules or "all-linear")
 
     trainer = CoLMLMTrainer(trained, args, train_dataset=documents, processing_class=tokenizer)
     trainer.train(resume_from_checkpoint=args.resume_from_checkpoint)

@@ -12,9 +12,11 @@ from torch.nn.functional import cross_entropy, pad
 from transformers import Trainer, TrainerCallback
 
 from colmlm_hf.errors import CoLMLMError
+from colmlm_hf.indexing.creating import check_model
 from colmlm_hf.modeling.adapters import complete_adapter
 from colmlm_hf.modeling.losses import info_nce
 from colmlm_hf.modeling.packing import IGNORED, attention_mask
+from colmlm_hf.modeling.saving import Origin
 from colmlm_hf.training.arguments import CoLMLMTrainingArguments
 from colmlm_hf.training.collator import CoLMLMCollator
 
@@ -29,6 +31,18 @@ class _RenewKeySpace(TrainerCallback):
     def on_step_end(self, args: Any, state: Any, control: Any, model: Any, **kwargs: Any) -> None:
         model.config.key_space = uuid.uuid4().hex
 
+    def on_train_end(self, args: Any, state: Any, control: Any, model: Any, **kwargs: Any) -> None:
+        if args.load_best_model_at_end:  # the weights are no longer those of the last step
+            model.config.key_space = uuid.uuid4().hex
+
+
+def _backbone_of(inner: Any) -> Origin:
+    """The saved model that the adapter will be loaded on top of."""
+    inner._backbone = inner._backbone or inner._origin  # kept, since saving the adapter moves the origin there
+    if inner._backbone is None:
+        raise CoLMLMError("An adapter needs a saved model under it. Call save_pretrained before adding the adapter.")
+    return inner._backbone
+
 
 class CoLMLMTrainer(Trainer):
     """Trains on corpus rows with next-token loss plus InfoNCE between each fact's key and its question's query.
@@ -42,8 +56,7 @@ class CoLMLMTrainer(Trainer):
     def __init__(self, model: Any, args: CoLMLMTrainingArguments, data_collator: Any = None, **kwargs: Any) -> None:
         if not isinstance(args, CoLMLMTrainingArguments):
             raise CoLMLMError(f"CoLMLMTrainer takes CoLMLMTrainingArguments, not {type(args).__name__}.")
-        if not hasattr(model.config, "control_ids"):
-            raise CoLMLMError("The model is not a Co-LMLM. Convert it with CoLMLMForCausalLM.from_backbone.")
+        inner = check_model(model)
         if kwargs.get("processing_class") is None:
             raise CoLMLMError("CoLMLMTrainer needs the tokenizer. Pass it as processing_class.")
         for name in ("compute_loss_func", "compute_metrics"):
@@ -51,6 +64,7 @@ class CoLMLMTrainer(Trainer):
                 raise CoLMLMError(f"CoLMLMTrainer does not support {name}. Leave it out.")
         if args.n_gpu > 1:
             raise CoLMLMError("Packed rows cannot be split by DataParallel. Start the run with `accelerate launch`.")
+        self._backbone = _backbone_of(inner) if isinstance(model, PeftModel) else None
         data_collator = data_collator or CoLMLMCollator(kwargs["processing_class"], model.config, args)
         super().__init__(model=model, args=args, data_collator=data_collator, **kwargs)
         self.add_callback(_RenewKeySpace())
@@ -104,7 +118,7 @@ class CoLMLMTrainer(Trainer):
         super().save_model(str(folder), _internal_call=True)
         if self.args.should_save:
             (folder / "training_args.bin").unlink(missing_ok=True)  # a pickle, and not needed to resume
-            if isinstance(self.model, PeftModel):
-                complete_adapter(self.model, folder)
+            if self._backbone:
+                complete_adapter(self.model, self._backbone, folder)
         if self.args.push_to_hub and not _internal_call:
             self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)

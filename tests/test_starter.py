@@ -1,0 +1,57 @@
+"""The bundled starter, as a new user meets it. How well it answers is a benchmark, not a test."""
+
+import re
+import subprocess
+import sys
+import zipfile
+
+import pytest
+import torch
+from helpers import ROOT
+from safetensors.torch import load_file
+
+from colmlm_hf import load_starter
+from colmlm_hf.resources import STARTER
+
+
+@pytest.mark.starter
+def test_the_demo_cites_and_follows_an_edit_and_a_deletion(colmlm):
+    rows = colmlm("demo", "--json", "--dtype", "float32").rows
+    asked = [row for row in rows if row["step"] == "ask"]
+    off, before, after = (row for row in rows if row["step"] == "generate")
+    (edit,) = [row for row in rows if row["step"] == "edit"]
+    assert [row["answer"] for row in asked] == ["Henrietta Voss", "1988", "27 days", None, None]
+    assert all(row["answer"] in row["lookups"][0]["sentence"] for row in asked[:3])
+    assert "Marrowgate" in before["text"] and "Marrowgate" not in off["text"] + after["text"]
+    assert edit["value"] in after["text"] and after["lookups"][0]["edited"] and after["lookups"][0]["used"]
+
+
+@pytest.mark.starter
+def test_the_readmes_example_prints_what_it_says(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(encoding="utf-8"), re.DOTALL)
+    exec(code, {})
+    assert capsys.readouterr().out.splitlines() == re.findall(r"^print.*# (.*)", code, re.MULTILINE) != []
+
+
+@pytest.mark.starter
+@pytest.mark.parametrize(("has_bf16", "dtype"), [(False, torch.float32), (True, torch.bfloat16)])
+def test_the_starter_takes_bf16_only_on_a_cpu_that_has_it(monkeypatch, has_bf16, dtype):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": has_bf16})
+    model, _ = load_starter(dtype="auto")
+    assert model.dtype == dtype and model.lm_head.weight is model.get_input_embeddings().weight
+
+
+def test_the_adapter_is_small_and_in_fp16():
+    for path in STARTER.glob("*.safetensors"):
+        assert path.stat().st_size <= 12_000_000
+        assert {tensor.dtype for tensor in load_file(path).values()} == {torch.float16}
+    assert (STARTER / "adapter_model.safetensors").is_file()
+
+
+def test_the_wheel_has_the_starter_and_the_presets(tmp_path):
+    subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path], cwd=ROOT, check=True)
+    with zipfile.ZipFile(next(tmp_path.glob("colmlm_hf-*.whl"))) as wheel:
+        names = {name.removeprefix("colmlm_hf/") for name in wheel.namelist()}
+    presets = ["modeling/tiny.json", "generation/presets/default.json", "training/recipes/starter.yaml"]
+    assert {"starter/adapter/adapter_model.safetensors", *(f"presets/{name}" for name in presets)} <= names
