@@ -73,6 +73,14 @@ def test_a_file_of_the_same_name_from_another_folder_replaces_nothing(workspace,
     assert result.rows[0]["replaced_documents"] == 1
 
 
+def test_a_text_with_no_span_is_reported_and_leaves_the_base_empty(workspace, colmlm, caplog):
+    Path("plain.txt").write_text("nothing to see here")
+    assert colmlm("index", "plain.txt", "--kb", "bare", "--model", "model", "--json").rows[0]["facts"] == 0
+    assert "no span: ['plain.txt']" in caplog.text
+    for command in ("ask", "generate"):
+        assert "is empty. Add documents" in colmlm(command, "--kb", "bare", "Who?").err
+
+
 def test_the_paper_preset(workspace, colmlm):
     colmlm("index", "documents.jsonl", "--kb", "paper", "--model", "model", "--preset", "paper")
     assert KnowledgeBase.from_pretrained("paper").info().key_recipe == "paper"

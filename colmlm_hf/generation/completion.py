@@ -5,7 +5,7 @@ from typing import Any
 
 from colmlm_hf.corpus.documents import check_text
 from colmlm_hf.corpus.markup import start_ids, text_ids
-from colmlm_hf.generation.generate import check_length, left_padded
+from colmlm_hf.generation.prompts import check_length, left_padded
 from colmlm_hf.generation.rows import continuation
 from colmlm_hf.knowledge.records import Record
 

@@ -47,7 +47,6 @@ def complete_adapter(peft_model: Any, backbone: Origin, folder: Path) -> None:
     (folder / ADAPTER_SETTINGS).write_text(json.dumps(settings, indent=2) + "\n", encoding="utf-8")
     if model.pooling is not None:
         save_file({name: table.contiguous() for name, table in model.pooling.state_dict().items()}, folder / _POOLING)
-    model._remember_origin(folder)
 
 
 def store_in_half_precision(folder: Path) -> None:

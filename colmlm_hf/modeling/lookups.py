@@ -11,9 +11,10 @@ from transformers.utils import logging
 from colmlm_hf.corpus.encoding import Passage
 from colmlm_hf.corpus.markup import visible_ids
 from colmlm_hf.errors import CoLMLMError
-from colmlm_hf.generation.generate import generate_with_lookups, generate_without_lookups, unpadded
+from colmlm_hf.generation.generate import generate_with_lookups, generate_without_lookups
 from colmlm_hf.generation.methods.continuous import ContinuousQuery
 from colmlm_hf.generation.options import Options, check_threshold
+from colmlm_hf.generation.prompts import unpadded
 from colmlm_hf.knowledge.reader import KnowledgeBaseReader, as_base
 from colmlm_hf.knowledge.records import Record, lookup_record
 from colmlm_hf.modeling.key_space import default_threshold, model_for, recipe_of

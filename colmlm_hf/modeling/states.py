@@ -9,7 +9,7 @@ from torch import Tensor
 
 from colmlm_hf.corpus.documents import check_text
 from colmlm_hf.corpus.encoding import Encoder, Passage
-from colmlm_hf.generation.generate import check_length
+from colmlm_hf.generation.prompts import check_length
 from colmlm_hf.modeling.keys import KeyRecipe, distinct_tokens
 from colmlm_hf.modeling.packing import attention_mask, pack
 

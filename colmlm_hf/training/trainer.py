@@ -120,5 +120,6 @@ class CoLMLMTrainer(Trainer):
             (folder / "training_args.bin").unlink(missing_ok=True)  # a pickle, and not needed to resume
             if self._backbone:
                 complete_adapter(self.model, self._backbone, folder)
+            check_model(self.model)._remember_origin(folder)  # over a checkpoint of the same step, which may be rotated
         if self.args.push_to_hub and not _internal_call:
             self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
