@@ -163,6 +163,11 @@ def test_short_texts_are_not_misread(tmp_path, text, encoding):
     assert read_items(tmp_path / "a.txt", "question") == [text]
 
 
+def test_a_heading_copied_from_a_web_page_is_the_title(tmp_path):
+    (tmp_path / "a.md").write_text("#\xa0Travel\xa0policy\nBook early.", encoding="utf-8")
+    assert read_documents([tmp_path / "a.md"])[0].title == "Travel policy"
+
+
 def test_only_used_hits_are_shown_as_support_and_edits_as_corrections():
     common = {"hit": True, "score": 0.9, "title": "T", "document_id": "d", "fact_id": 1, "sentence_edited": True}
     used = Record(common, used=True, edited=True, value="Oslo", position=0, sentence="Born in Oslo.")

@@ -32,7 +32,7 @@ def read_text(path: Path) -> str:
     # Its ranking reads the UTF-8 of "€64" as Windows-1252, so the order of our list decides among those that decode.
     match = min(matches, key=lambda match: _ENCODINGS.index(match.encoding), default=None)
     if match is None or "\0" in str(match):
-        raise CoLMLMError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252. Save it as UTF-8.")
+        raise CoLMLMError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252, or has NUL bytes. Save it as UTF-8.")
     return str(match).replace("\r\n", "\n").replace("\r", "\n")
 
 
@@ -67,7 +67,7 @@ def _read_text_document(path: Path) -> Document:
     """The title is the first line if that stands alone like a heading, else the file's name."""
     text = read_text(path)
     first, _, rest = text.strip().partition("\n")
-    first = first.strip()
+    first = " ".join(first.split())
     stands_alone = bool(rest) and not rest.partition("\n")[0].strip() and not first.endswith((".", ":"))
     is_heading = len(first) <= _MAX_HEADING and (first.startswith("# ") or stands_alone)
     title = first.lstrip("# ") if is_heading else path.stem.replace("_", " ").replace("-", " ")
