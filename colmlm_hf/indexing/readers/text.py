@@ -1,9 +1,7 @@
 """Reading documents, questions and prompts from files."""
 
-import hashlib
 import json
 import math
-import os
 import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -85,8 +83,8 @@ def read_documents(paths: Sequence[Path]) -> list[Document]:
         found = read_corpus(path) if path.suffix.lower() in _JSON_LINES else [_read_text_document(path)]
         if not any(document.text.strip() for document in found):
             raise CoLMLMError(f"{path} has no text. Leave it out.")
-        source, file_id = {"source": path.as_posix()}, hashlib.sha256(os.fsencode(path.resolve())).hexdigest()
-        documents += [replace(one, metadata={**source, **one.metadata}, file_id=file_id) for one in found]
+        source = {"source": path.as_posix()}
+        documents += [replace(one, metadata={**source, **one.metadata}) for one in found]
     return documents
 
 

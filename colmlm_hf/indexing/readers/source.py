@@ -1,0 +1,40 @@
+"""What the readers take and give."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from colmlm_hf.corpus.documents import Document
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    """`split` and `subset` are for data sets; `format` is for standard input and unusual suffixes."""
+
+    text_column: str | None = None
+    title_column: str | None = None
+    id_column: str | None = None
+    encoding: str | None = None
+    split: str | None = None
+    subset: str | None = None
+    format: str | None = None
+
+
+@dataclass(frozen=True)
+class Source:
+    """A file, a data set or some rows. Nothing is read until `documents()` is iterated, which raises CoLMLMError."""
+
+    name: str  # as shown to the user
+    path: Path | None  # resolved, for a file
+    key: str | None  # recognises the source in a later run
+    repeatable: bool  # `documents` may be called again
+    single: bool  # it is one document, whose id is `name`
+    documents: Callable[[], Iterator[Document]]
+
+
+@dataclass
+class Found:
+    sources: list[Source] = field(default_factory=list)
+    folders: list[Path] = field(default_factory=list)  # resolved, and only those that were named
+    problems: list[str] = field(default_factory=list)  # inputs that gave no source, each with its remedy
+    skipped: list[str] = field(default_factory=list)  # files in folders and globs, passed over for their type
