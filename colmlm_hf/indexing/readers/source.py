@@ -3,8 +3,11 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 from colmlm_hf.corpus.documents import Document
+
+ROWS_NAME = "the documents"
 
 
 @dataclass(frozen=True)
@@ -38,3 +41,11 @@ class Found:
     folders: list[Path] = field(default_factory=list)  # resolved, and only those that were named
     problems: list[str] = field(default_factory=list)  # inputs that gave no source, each with its remedy
     skipped: list[str] = field(default_factory=list)  # files in folders and globs, passed over for their type
+
+
+class Prose(NamedTuple):
+    """A file that is one document, with the title that it declares."""
+
+    text: str
+    title: str = ""
+    pages: int | None = None

@@ -1,105 +1,120 @@
-"""Reading documents, questions and prompts from files."""
+"""Bytes to text, whole or line by line."""
 
-import json
+import codecs
+import io
 import math
-import sys
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+import unicodedata
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import IO
 
 import charset_normalizer
 
-from colmlm_hf.corpus.documents import Document, check_text, parse_document
 from colmlm_hf.errors import CoLMLMError
+from colmlm_hf.indexing.readers.files import MAX_FILE_BYTES, File
 
-_JSON_LINES, _TEXT = (".jsonl", ".ndjson"), (".txt", ".text", ".md")
+MAX_LINE_CHARACTERS = 128_000_000  # the longest document fits, even with every character as a \u escape
+_BLOCK_BYTES = 1 << 20
 _ENCODINGS = ["utf_8", "utf_16", "cp1252"]
-_MAX_HEADING = 100
+_REMEDY = "Save it as UTF-8, or give --encoding."
 
 
-def read_text(path: Path) -> str:
-    """A file's text with plain line ends. "-" is standard input."""
+def check_encoding(encoding: str) -> str:
     try:
-        data = sys.stdin.buffer.read() if str(path) == "-" else path.read_bytes()
-    except OSError as error:
-        raise CoLMLMError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
+        "a".encode(encoding)
+    except (LookupError, ValueError):
+        raise CoLMLMError(f"There is no encoding {encoding!r}. Give one such as utf-8, cp1251 or shift_jis.") from None
+    return encoding
+
+
+def _encoding_of(data: bytes, name: str) -> str:
     matches = charset_normalizer.from_bytes(
         data, cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False
     )
     # Its ranking reads the UTF-8 of "€64" as Windows-1252, so the order of our list decides among those that decode.
     match = min(matches, key=lambda match: _ENCODINGS.index(match.encoding), default=None)
-    if match is None or "\0" in str(match):
-        raise CoLMLMError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252, or has NUL bytes. Save it as UTF-8.")
-    return str(match).replace("\r\n", "\n").replace("\r", "\n")
+    if match is None:
+        raise CoLMLMError(f"{name} is not text in UTF-8, UTF-16 or Windows-1252. {_REMEDY}")
+    return match.encoding
 
 
-def _lines(path: Path) -> Iterator[tuple[str, str]]:
-    # Not `splitlines`, which also cuts at characters that JSON allows inside a string.
-    for number, line in enumerate(read_text(path).split("\n"), 1):
-        if line.strip():
-            yield f"{path}, line {number}", line.strip()
+def _block(stream: IO[bytes]) -> bytes:
+    """It ends in two ASCII bytes, which is between characters in each of our encodings."""
+    block = bytearray(stream.read(_BLOCK_BYTES))
+    while not block[-2:].isascii() and len(block) < 16 * _BLOCK_BYTES and (more := stream.read(2)):
+        block += more
+    return bytes(block)
 
 
-def _json(line: str, where: str) -> Any:
-    try:
-        return json.loads(line)
-    except json.JSONDecodeError as error:
-        raise CoLMLMError(
-            f"{where}: not valid JSON ({error.msg}, column {error.colno}). Write one whole object on each line."
-        ) from None
+def _pieces(file: File) -> Iterator[str]:
+    """The text, with plain line ends. The first block that is not ASCII settles the encoding."""
+    encoding = file.encoding and check_encoding(file.encoding)
+    decoder = codecs.getincrementaldecoder(encoding or "ascii")()
+    line_ends = io.IncrementalNewlineDecoder(None, translate=True)
+    line, first = 1, True
+    with file.open() as stream:
+        while True:
+            block = _block(stream)
+            if not encoding and not block.isascii():
+                encoding = _encoding_of(block, file.name)
+                decoder = codecs.getincrementaldecoder(encoding)()
+            try:
+                piece = line_ends.decode(decoder.decode(block, not block), not block)
+            except UnicodeError as error:
+                line += block.count(b"\n", 0, getattr(error, "start", 0))
+                raise CoLMLMError(f"{file.name}, line {line} is not text in {encoding}. {_REMEDY}") from None
+            if "\0" in piece:
+                line += piece.count("\n", 0, piece.index("\0"))
+                raise CoLMLMError(f"{file.name} is not text: line {line} has a NUL byte. {_REMEDY}")
+            yield piece.removeprefix("\ufeff") if first else piece
+            if not block:
+                return
+            line, first = line + piece.count("\n"), False
 
 
-def read_object(path: Path) -> dict[str, Any]:
-    try:
-        return {**json.loads(read_text(path))}
-    except (json.JSONDecodeError, TypeError) as error:
-        raise CoLMLMError(f"{path} is not one JSON object: {error}. Correct it.") from None
+def joined(pieces: Iterable[str], name: str, limit: int = MAX_FILE_BYTES) -> str:
+    """Stops reading as soon as the limit is passed."""
+    kept, size = [], 0
+    for piece in pieces:
+        if (size := size + len(piece)) > limit:
+            raise CoLMLMError(f"{name} has over {limit:,} characters, the limit for its format. Split it.")
+        kept.append(piece)
+    return "".join(kept)
 
 
-def read_corpus(path: Path) -> list[Document]:
-    return [parse_document(_json(line, where), where) for where, line in _lines(path)]
+def whole_text(file: File, limit: int = MAX_FILE_BYTES) -> str:
+    file.check_size()
+    return joined(_pieces(file), file.name, limit)
 
 
-def _read_text_document(path: Path) -> Document:
-    """The title is the first line if that stands alone like a heading, else the file's name."""
-    text = read_text(path)
-    first, _, rest = text.strip().partition("\n")
-    first = " ".join(first.split())
-    stands_alone = bool(rest) and not rest.partition("\n")[0].strip() and not first.endswith((".", ":"))
-    is_heading = len(first) <= _MAX_HEADING and (first.startswith("# ") or stands_alone)
-    title = first.lstrip("# ") if is_heading else path.stem.replace("_", " ").replace("-", " ")
-    return parse_document({"id": path.as_posix(), "title": title, "text": text}, str(path))
+def read_text(path: Path, encoding: str | None = None) -> str:
+    """A file's text with plain line ends. "-" is standard input."""
+    return whole_text(File(path, encoding))
 
 
-def read_documents(paths: Sequence[Path]) -> list[Document]:
-    """A text file is one document, whose id is its path; a JSON Lines file has one on each line."""
-    documents = []
-    for path in dict.fromkeys(paths):
-        if path.is_dir():
-            raise CoLMLMError(f"{path} is a folder. Name its files, such as {path / '*.txt'}.")
-        if path.exists() and path.suffix.lower() not in (*_JSON_LINES, *_TEXT, ""):
-            raise CoLMLMError(f"Cannot index {path}. Save it as text or JSON Lines: {', '.join(_TEXT + _JSON_LINES)}.")
-        found = read_corpus(path) if path.suffix.lower() in _JSON_LINES else [_read_text_document(path)]
-        if not any(document.text.strip() for document in found):
-            raise CoLMLMError(f"{path} has no text. Leave it out.")
-        source = {"source": path.as_posix()}
-        documents += [replace(one, metadata={**source, **one.metadata}) for one in found]
-    return documents
+def lines(file: File) -> Iterator[str]:
+    """Every line with its line end, in bounded memory."""
+    begun: list[str] = []
+    number = 1
+    for piece in _pieces(file):
+        # Not `splitlines`, which also cuts at characters that JSON allows inside a string.
+        first, *others = piece.split("\n")
+        begun.append(first)
+        if sum(map(len, begun)) > MAX_LINE_CHARACTERS:
+            raise CoLMLMError(
+                f"{file.name}, line {number} has over {MAX_LINE_CHARACTERS:,} characters, the limit. Split it."
+            )
+        for other in others:
+            yield "".join(begun) + "\n"
+            begun, number = [other], number + 1
+    if any(begun):
+        yield "".join(begun)
 
 
-def read_items(path: Path, field: str) -> list[str]:
-    """One item a line: plain text, or a JSON object with `field`."""
-    items = []
-    for where, line in _lines(path):
-        if line.startswith("{"):
-            row = _json(line, where)
-            if field not in row:
-                raise CoLMLMError(f'{where}: no "{field}" among the fields {list(row)}. Add or rename it.')
-            line = check_text(row[field], f'{where}: "{field}"')
-            if not line.strip():
-                raise CoLMLMError(f'{where}: "{field}" is empty. Fill it in, or remove the line.')
-        items.append(line)
-    if not items:
-        raise CoLMLMError(f"{path} is empty. Write one {field} on each line.")
-    return items
+def tidy(text: str) -> str:
+    """One spelling for what looks the same: accents, no-break spaces and line ends."""
+    return unicodedata.normalize("NFC", text).replace("\xa0", " ").replace("\r\n", "\n").replace("\r", "\n")
+
+
+def one_line(text: str) -> str:
+    return " ".join(tidy(text).split())

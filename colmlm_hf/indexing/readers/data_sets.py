@@ -1,0 +1,71 @@
+"""Parquet files, `datasets` objects and data sets on the Hub."""
+
+import sys
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any
+
+from colmlm_hf.corpus.documents import Document
+from colmlm_hf.errors import CoLMLMError
+from colmlm_hf.indexing.readers.columns import Row, listed
+from colmlm_hf.indexing.readers.files import File, gist, require
+from colmlm_hf.indexing.readers.rows import row_documents, with_source
+from colmlm_hf.indexing.readers.source import ROWS_NAME, ReadOptions, Source
+
+_BATCH_ROWS = 128
+
+
+def parquet_rows(file: File, names: Collection[str]) -> Iterator[Row]:
+    parquet = require("pyarrow.parquet", "data", file.name)
+    with file.open() as stream:
+        table = parquet.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
+        columns = [name for name in table.schema_arrow.names if not name.startswith("__index_level_")]
+        batches = table.iter_batches(_BATCH_ROWS, columns=columns, use_threads=False)
+        for number, values in enumerate((values for batch in batches for values in batch.to_pylist()), 1):
+            yield Row(f"{file.name}, row {number}", values, True)
+
+
+def is_data_set(item: Any) -> bool:
+    library = sys.modules.get("datasets")  # whoever has a data set has imported it
+    kinds = ("Dataset", "IterableDataset", "DatasetDict", "IterableDatasetDict")
+    return isinstance(item, tuple(getattr(library, kind) for kind in kinds if hasattr(library, kind)))
+
+
+def _rows(data: Any, name: str, place: str) -> Iterator[Row]:
+    number = 0
+    try:
+        for number, values in enumerate(data.with_format(None), 1):
+            yield Row(f"{place} {number}", values, True)
+    except Exception as error:  # a stream may fail in any HTTP client or file format
+        raise CoLMLMError(
+            f"Reading {name} failed after {number} rows: {gist(error)}. Check its files and the connection."
+        ) from error
+
+
+def data_set_source(data: Any, options: ReadOptions) -> Source:
+    if isinstance(data, Mapping):
+        split = options.split or (next(iter(data)) if len(data) == 1 else None)
+        if split not in data:
+            raise CoLMLMError(f"The data set has the splits {listed(data)}. Choose one with `split`.")
+        data = data[split]
+    repeatable = isinstance(data, sys.modules["datasets"].Dataset)
+    return Source(
+        ROWS_NAME, None, None, repeatable, False, lambda: row_documents(_rows(data, ROWS_NAME, "Document"), options)
+    )
+
+
+def hub_source(repo_id: str, options: ReadOptions) -> Source:
+    split = options.split or "train"
+
+    def documents() -> Iterator[Document]:
+        datasets = require("datasets", "data", f"the data set {repo_id}")
+        try:
+            data = datasets.load_dataset(repo_id, name=options.subset, split=split, streaming=True)
+        except Exception as error:
+            raise CoLMLMError(
+                f"{repo_id} is not a local path, and could not be loaded as a data set: {gist(error)}. "
+                "Check the name, --subset, --split and the connection; run `hf auth login` if it is private."
+            ) from error
+        for document in row_documents(_rows(data, repo_id, f"{repo_id}, row"), options):
+            yield with_source(document, repo_id)
+
+    return Source(repo_id, None, f"hf:{repo_id}:{options.subset or ''}:{split}", False, False, documents)
