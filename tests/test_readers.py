@@ -123,6 +123,7 @@ def test_a_row_with_facts_keeps_its_text():
         ("a.json", '[{"text": "A"}, 3]', "a.json, item 2: expected an object"),
         ("a.json", '{"a": [{"text": "A"}], "b": [{"text": "B"}]}', 'several lists of rows: "a", "b"'),
         ("a.json", "[" * 100_000, "cannot be read"),
+        ("a.html", "<div>" * 3000 + "A", "cannot be parsed"),
         ("a.json", "[]", "has no text"),
         ("a.txt", " \n", "a.txt has no text"),
         ("a.txt", bytes(range(256)), "is not text"),
@@ -148,6 +149,8 @@ def test_compression_bombs_are_refused_early(monkeypatch):
         read_documents(save("a.jsonl.gz", bomb))
     with pytest.raises(CoLMLMError, match="over 20,000,000 characters"):
         read_documents(save("a.txt.gz", bomb))
+    with pytest.raises(CoLMLMError, match="is blank for over"):
+        read_documents(save("b.jsonl.gz", gzip.compress((b" " * 99 + b"\n") * 100_000) * 100))
 
 
 def test_a_file_over_the_limit_is_refused_unread(monkeypatch):

@@ -56,6 +56,7 @@ SAVED = {
     "sep line": "sep=:\n" + CLEAN.replace(",", ":").replace(": Norway", ", Norway"),
     "pandas": CLEAN.replace("id,", ",id,").replace("\n7,", "\n0,7.0,").replace("\n8,", "\n1,8.0,"),
     "joined exports": CLEAN.replace("\n8", "\nid,Name,Birthplace,Born\n8"),
+    "row of dashes": CLEAN.replace("\n7", "\n,-,-,-\n7"),
     "placeholders": CLEAN.replace(",,", ",#N/A,"),
 }
 
@@ -111,9 +112,10 @@ def test_a_parquet_corpus_keeps_its_facts():
     assert read(name="a.parquet") == [("a", "", "In\xa0Oslo", ["Oslo"]), ("b", "", "", None)]
 
 
-def test_columns_by_name_or_by_option():
+def test_columns_by_name_or_by_option(caplog):
     table = 'SKU,Name,Title,Body\nk1,Ann,Kettles,"It boils.\nFast."\n'
     assert read(table)[0][1:] == ("Kettles", "It boils.\nFast.", None)
+    assert '"Body" is taken as the text, and "SKU", "Name" left out' in caplog.text
     assert read(text_column="title", title_column="NAME", id_column="sku") == [("k1", "Ann", "Kettles", None)]
     assert read(text_column="")[0][1:3] == ("Ann", "SKU: k1; Name: Ann; Title: Kettles; Body: It boils. Fast.")
     assert read("id,text\n1,A\n", id_column="")[0][0] != "1"

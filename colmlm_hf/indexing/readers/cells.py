@@ -4,16 +4,19 @@ import datetime
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import zip_longest
+from numbers import Number
 from typing import Any
+from uuid import UUID
 
 from colmlm_hf.indexing.readers.text import one_line
 
+_WRITABLE = (str, Number, datetime.date, datetime.time, datetime.timedelta, UUID)
 _NO_VALUE = re.compile(r"NaN|nan|NaT|NULL|null|[Nn]/[Aa]|[-–—]|#N/A|#(?:DIV/0|NULL|NUM|REF|VALUE)!|#NAME\?")
 
 
 def cell_text(value: Any) -> str:
-    """A typed value as it would stand in a CSV file."""
-    if value is None or isinstance(value, bytes) or value != value:
+    """A typed value as it would stand in a CSV file, which has no images, bytes or NaN."""
+    if not isinstance(value, _WRITABLE) or value != value:
         return ""
     if isinstance(value, float):
         return str(int(value)) if value.is_integer() and abs(value) < 1e16 else f"{value:.15g}"
@@ -61,7 +64,8 @@ def table_lines(grid: Sequence[Sequence[str]], labels_left: bool = False) -> str
     lines = []
     for row in rows:
         cells: Iterable[tuple[str, str]]
-        if len(set(row)) == 1 and (header is None or (len(row) > 1 and len(row[0]) > 12)):  # a caption across it
+        # A caption merged across the table, or a single column. Short cells may be equal by chance.
+        if len(set(row)) == 1 and (header is None or (len(row) > 1 and len(row[0]) > 12)):
             cells = [("", row[0])]
         elif labels_left:
             cells = [(row[0], cell) for cell in dict.fromkeys(row[1:])]

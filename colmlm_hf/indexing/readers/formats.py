@@ -13,7 +13,7 @@ from colmlm_hf.indexing.readers.columns import ID, TEXT, TITLE, Row, plain_name
 from colmlm_hf.indexing.readers.data_sets import parquet_rows
 from colmlm_hf.indexing.readers.delimited import delimited_rows
 from colmlm_hf.indexing.readers.excel import excel_rows
-from colmlm_hf.indexing.readers.files import File, temporary_file
+from colmlm_hf.indexing.readers.files import File, gist, temporary_file
 from colmlm_hf.indexing.readers.json_rows import json_rows
 from colmlm_hf.indexing.readers.markdown import read_markdown, read_plain
 from colmlm_hf.indexing.readers.pdf import read_pdf
@@ -40,6 +40,7 @@ TABLES: dict[str, Callable[[File, Collection[str]], Iterator[Row]]] = {
 }
 FORMATS = [*PROSE, *TABLES]
 BINARY = ("pdf", "docx", "parquet", "xlsx")
+_SPREADSHEETS = ("csv", "tsv", "xlsx")  # where "Body" or "Content" may be one short cell among many
 _SLOW = ("html", "pdf", "docx")
 _ALIASES = {"text": "txt", "markdown": "md", "htm": "html", "xhtml": "html", "ndjson": "jsonl", "xlsm": "xlsx"}
 _MAX_HEADING = 100
@@ -92,8 +93,10 @@ def _opening_heading(text: str) -> str:
 def _prose_document(file: File, format: str, parsed: ParsedFiles) -> Document:
     try:
         text, title, pages = parsed.read(file, PROSE[format]) if format in _SLOW else PROSE[format](file)
-    except RecursionError:
-        raise CoLMLMError(f"{file.name} is nested too deeply. Save it as plain text.") from None
+    except CoLMLMError:
+        raise
+    except Exception as error:  # such as markup nested beyond the recursion limit
+        raise CoLMLMError(f"{file.name} cannot be parsed ({gist(error)}). Save it as plain text.") from error
     row = {"text": tidy(text), "title": one_line(title) or _opening_heading(text), "metadata": {}}
     if pages:
         row["metadata"] = {"pages": pages}
@@ -112,7 +115,7 @@ def _documents(file: File, format: str, options: ReadOptions, parsed: ParsedFile
         texts = {plain_name(options.text_column)} if options.text_column else set(TEXT)
         labels = {plain_name(name) for name in (options.title_column, options.id_column, *TITLE, *ID) if name}
         rows = TABLES[format](file, texts if format in ("json", "jsonl") else texts | labels)
-        documents = row_documents(rows, options)
+        documents = row_documents(rows, options, file.warn if format in _SPREADSHEETS else None)
     has_text = False
     for document in documents:
         has_text = has_text or bool(document.text.strip())

@@ -82,6 +82,8 @@ def table_rows(
         raise CoLMLMError(f"{where}: several columns are named {listed(repeated)}. Give each its own name.")
     if any(len(line.filled) > 1 for line in sample[:index]):
         warn(f"{where} is taken as the header, and the rows above it are left out.")
+    if sheet and not below:
+        warn(f"{where} is taken as a header with no rows under it, so the sheet is left out.")
     columns = [one_line(cell) for cell in header.cells]
     # pandas and R write row numbers under an empty name.
     numbered = not columns[0] and all(line.cells[0].isdigit() for line in below)

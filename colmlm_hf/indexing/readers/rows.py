@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import lru_cache
 from itertools import chain, groupby, islice
@@ -18,6 +18,7 @@ from colmlm_hf.indexing.readers.text import one_line, tidy
 
 _SHORT_WORDS, _SHORT_CHARACTERS = 12, 200
 _SAMPLE_ROWS = 20
+_Warn = Callable[[str], None] | None
 
 
 class _Columns(NamedTuple):
@@ -102,7 +103,7 @@ def _record(row: Row, columns: _Columns, options: ReadOptions) -> Document:
     return parse_document({**fields, "facts": facts}, row.where)
 
 
-def _table_documents(rows: Iterator[Row], options: ReadOptions) -> Iterator[Document]:
+def _table_documents(rows: Iterator[Row], options: ReadOptions, warn: _Warn) -> Iterator[Document]:
     """The first row decides whether all are texts or records."""
     for first in rows:
         if not isinstance(first.values, Document):
@@ -119,6 +120,12 @@ def _table_documents(rows: Iterator[Row], options: ReadOptions) -> Iterator[Docu
         others = set(first.values) - {layout.id, "title", "metadata"}
         if not others or isinstance(first.values.get("facts"), list):
             raise _no_column(first, "text", "text")
+    unread = [name for name in first.values if name not in layout]
+    if warn and unread and not records and options.text_column is None:
+        warn(
+            f'{first.where}: "{layout.text}" is taken as the text, and {listed(unread)} left out. '
+            'To index every cell, give --text-column "".'
+        )
     if records and layout.title is None and options.title_column is None:
         sample += islice(rows, _SAMPLE_ROWS)
         title = _first_text_column(sample, layout)
@@ -129,15 +136,16 @@ def _table_documents(rows: Iterator[Row], options: ReadOptions) -> Iterator[Docu
         columns = _columns(row, options)
         if records != (columns.text is None):
             raise _no_column(first if records else row, columns.text or layout.text, "text")
-        if records:
-            yield _record(row, columns._replace(title=columns.title or title), options)
-        else:
+        if not records:
             yield parse_document(_text_fields(row, columns), row.where)
+        elif (record := _record(row, columns._replace(title=columns.title or title), options)).text:
+            yield record
 
 
-def row_documents(rows: Iterable[Row], options: ReadOptions) -> Iterator[Document]:
+def row_documents(rows: Iterable[Row], options: ReadOptions, warn: _Warn = None) -> Iterator[Document]:
+    """`warn` is told of columns that are not read."""
     for sheet, table in groupby(rows, key=lambda row: row.sheet):
-        for document in _table_documents(table, options):
+        for document in _table_documents(table, options, warn):
             yield replace(document, metadata={"sheet": sheet, **document.metadata}) if sheet else document
 
 

@@ -14,6 +14,7 @@ from colmlm_hf.errors import CoLMLMError
 from colmlm_hf.indexing.readers.files import MAX_FILE_BYTES, File
 
 MAX_LINE_CHARACTERS = 128_000_000  # the longest document fits, even with every character as a \u escape
+_MAX_BLANK_CHARACTERS = 2_000_000  # in a row; packed line ends could otherwise be read for hours
 _BLOCK_BYTES = 1 << 20
 _ENCODINGS = ["utf_8", "utf_16", "cp1252"]
 _REMEDY = "Save it as UTF-8, or give --encoding."
@@ -95,8 +96,10 @@ def read_text(path: Path, encoding: str | None = None) -> str:
 def lines(file: File) -> Iterator[str]:
     """Every line with its line end, in bounded memory."""
     begun: list[str] = []
-    number = 1
+    number, blank = 1, 0
     for piece in _pieces(file):
+        if (blank := blank + len(piece) if piece.isspace() else 0) > _MAX_BLANK_CHARACTERS:
+            raise CoLMLMError(f"{file.name} is blank for over {_MAX_BLANK_CHARACTERS:,} characters. Remove them.")
         # Not `splitlines`, which also cuts at characters that JSON allows inside a string.
         first, *others = piece.split("\n")
         begun.append(first)
