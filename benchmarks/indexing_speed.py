@@ -15,14 +15,13 @@ import torch
 from measuring import hardware
 
 from colmlm_hf import KnowledgeBase, load_starter
-from colmlm_hf.annotation.rules import with_spans
 from colmlm_hf.corpus.markup import text_ids
-from colmlm_hf.indexing.adding import chunks
+from colmlm_hf.indexing.adding import to_store
 from colmlm_hf.indexing.keys import passages_of
 from colmlm_hf.indexing.readers import read_documents
 from colmlm_hf.modeling.key_space import recipe_of
 
-ROWS, WIDTH = 4, 256
+ROWS, WIDTH, PART = 4, 256, 50
 
 
 @torch.no_grad()
@@ -46,8 +45,9 @@ def main() -> None:
     tokens = 0
     with tempfile.TemporaryDirectory() as folder:
         base = KnowledgeBase.create(folder, model, tokenizer)
-        for part in chunks(documents):
-            passages = passages_of(model, tokenizer, recipe_of(base), [with_spans(document) for document in part])
+        for first in range(0, len(documents), PART):
+            part = documents[first : first + PART]
+            passages = [one for row in part for one in passages_of(model, tokenizer, recipe_of(base), to_store(row))]
             runs = [ids for passage in passages for _, ids in [(0, passage.ids), *passage.branches]]
             stream = torch.tensor([token for ids in runs for token in ids], device=model.device)
             tokens += len(stream)

@@ -5,6 +5,7 @@ import pytest
 import torch
 from helpers import DOCUMENTS, make_model
 from hypothesis import settings
+from trivial import TrivialBase
 
 from colmlm_hf import KnowledgeBase
 from colmlm_hf.cli.main import main
@@ -16,6 +17,16 @@ settings.load_profile("seeded")
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("no CUDA device")
+
+
+@pytest.fixture(autouse=True)
+def own_layers(tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("COLMLM_HOME", str(tmp_path_factory.mktemp("home")))
+
+
+@pytest.fixture
+def trivial(tmp_path):
+    return TrivialBase.start(tmp_path / "trivial")
 
 
 @pytest.fixture

@@ -81,7 +81,7 @@ def make_model(seed=0, recipe="paper", **overrides):
 
 def stored_keys(kb):
     with closing(sqlite3.connect(kb.folder / "facts.sqlite")) as db:
-        rows = db.execute("SELECT fact_id, vector FROM keys ORDER BY fact_id").fetchall()
+        rows = db.execute("SELECT fact, vector FROM live_keys ORDER BY fact").fetchall()
     return {fact_id: np.frombuffer(blob, "<f2").astype(np.float32) for fact_id, blob in rows}
 
 

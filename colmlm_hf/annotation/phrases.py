@@ -17,7 +17,7 @@ def _words(listing: str) -> frozenset[str]:
     return frozenset(listing.split())
 
 
-_FUNCTION_WORDS = _words(
+FUNCTION_WORDS = _words(
     """a about above according across after against all along also although among an and another any are around as at
     be because been before being below besides between both but by can could currently despite did do does due during
     each either even every except few following for formerly from had has have he hence her here hers him his how
@@ -89,10 +89,10 @@ class Phrases:
         if word.text.isupper() and len(word.text) > 1:
             return True
         if word.start not in self.openers:
-            return word.text.lower() not in _FUNCTION_WORDS or word.text == "May" or self._name_end(index) > index
+            return word.text.lower() not in FUNCTION_WORDS or word.text == "May" or self._name_end(index) > index
         # Any word is capitalised at the start of a sentence, so there it needs other evidence.
         lower = _stem(word.text).lower()
-        if lower in _FUNCTION_WORDS or (lower in self.lower_case and word.text not in self.proper):
+        if lower in FUNCTION_WORDS or (lower in self.lower_case and word.text not in self.proper):
             return False
         return word.text in self.proper or (self._gap(index) == " " and self._capitalised(index + 1))
 
@@ -141,7 +141,7 @@ class Phrases:
 
     def _describes(self, index: int) -> bool:
         text = self.words[index].text
-        return text.lower() not in _FUNCTION_WORDS and text not in _PARTICIPLES and not text.isdigit()
+        return text.lower() not in FUNCTION_WORDS and text not in _PARTICIPLES and not text.isdigit()
 
     def _description_end(self, first: int) -> int:
         last = first

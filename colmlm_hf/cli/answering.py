@@ -12,20 +12,23 @@ from colmlm_hf.cli.options import (
     DeviceOption,
     Dtype,
     DtypeOption,
+    EncodingOption,
     InputOption,
     JsonOption,
     KbOption,
+    LayerOption,
     ModelOption,
+    NprobeOption,
     PresetOption,
     ThresholdOption,
     check_preset,
     items_of,
     load,
+    open_base,
     threshold_of,
 )
 from colmlm_hf.cli.output import describe_answer, describe_completion, emit, progress_bar
 from colmlm_hf.errors import CoLMLMError, first_line
-from colmlm_hf.indexing.knowledge_base import KnowledgeBase
 from colmlm_hf.indexing.readers import read_object
 from colmlm_hf.knowledge.records import Record
 from colmlm_hf.resources import find_preset
@@ -59,17 +62,20 @@ def ask(
     kb: KbOption,
     question: Annotated[str | None, typer.Argument(help="What to ask.")] = None,
     input_file: InputOption = None,
+    encoding: EncodingOption = None,
     model: ModelOption = None,
     retrieval_threshold: ThresholdOption = None,
     preset: PresetOption = None,
+    nprobe: NprobeOption = None,
+    layer: LayerOption = None,
     batch_size: BatchSizeOption = 64,
     device: DeviceOption = Device.auto,
     dtype: DtypeOption = Dtype.auto,
     as_json: JsonOption = False,
 ) -> None:
     """Answer a question with one fact and its citation, or say that the base has none."""
-    questions = items_of(question, input_file, "question")
-    base = KnowledgeBase.from_pretrained(kb)
+    questions = items_of(question, input_file, "question", encoding)
+    base = open_base(kb, layer, nprobe=nprobe)
     check_preset(base, preset)
     base._check_not_empty()
     colmlm, _ = load(model, device, dtype, base)
@@ -84,6 +90,7 @@ def generate(
     prompt: Annotated[str | None, typer.Argument(help="The text to continue.")] = None,
     kb: Annotated[str | None, typer.Option("--kb", help="A folder or a Hub id. Not needed with --lookup off.")] = None,
     input_file: InputOption = None,
+    encoding: EncodingOption = None,
     model: ModelOption = None,
     max_new_tokens: Annotated[int | None, typer.Option(min=1, help="Visible tokens only; 32 by default.")] = None,
     lookup: Annotated[
@@ -95,19 +102,23 @@ def generate(
     ] = "default",
     retrieval_threshold: ThresholdOption = None,
     preset: PresetOption = None,
+    nprobe: NprobeOption = None,
+    layer: LayerOption = None,
     batch_size: BatchSizeOption = 64,
     device: DeviceOption = Device.auto,
     dtype: DtypeOption = Dtype.auto,
     as_json: JsonOption = False,
 ) -> None:
     """Continue a text, and cite the facts that were looked up on the way."""
-    prompts = items_of(prompt, input_file, "prompt")
+    prompts = items_of(prompt, input_file, "prompt", encoding)
     options = {**_decoding_preset("default"), **_decoding_preset(decoding)}
     given = {"lookup": lookup and str(lookup), "max_new_tokens": max_new_tokens}
     options.update({name: value for name, value in given.items() if value is not None})
-    base = None if kb is None else KnowledgeBase.from_pretrained(kb)
+    base = None if kb is None else open_base(kb, layer, nprobe=nprobe)
     if base is not None:
         check_preset(base, preset)
+    elif layer or nprobe:
+        raise CoLMLMError("--layer and --nprobe are for a knowledge base. Give one with --kb.")
     if options.get("lookup") != "off":
         if base is None:
             raise CoLMLMError("Give a knowledge base with --kb, or generate without one with --lookup off.")

@@ -8,11 +8,13 @@ from typing import Annotated, Any
 
 import typer
 
+from colmlm_hf.cli.forgetting import describe_findings, describe_outcome
 from colmlm_hf.cli.options import Device, DeviceOption, Dtype, DtypeOption, JsonOption, load
 from colmlm_hf.cli.output import describe_answer, describe_completion, describe_fact, progress_bar, show
 from colmlm_hf.errors import CoLMLMError
-from colmlm_hf.indexing.knowledge_base import KnowledgeBase, check_unused
+from colmlm_hf.indexing.knowledge_base import KnowledgeBase
 from colmlm_hf.indexing.readers import read_corpus
+from colmlm_hf.knowledge.files import check_unused
 from colmlm_hf.knowledge.records import Record
 from colmlm_hf.resources import DEMO_DOCUMENTS
 
@@ -53,13 +55,13 @@ class _Demo:
     def run(self) -> None:
         self.heading("Index invented documents, which no model can know")
         documents = read_corpus(DEMO_DOCUMENTS)
-        with progress_bar("Indexing facts") as progress:
+        with progress_bar("Indexing", counted=False) as progress:
             added = self.base.add_documents(documents, progress)
         titles = "; ".join(document.title for document in documents)
         self.report("index", added, lambda result: f"{result.added_facts} facts about: {titles}")
 
         self.heading("Ask, and get each answer with its source")
-        answers = self.ask(*_QUESTIONS, _UNANSWERABLE)
+        self.ask(*_QUESTIONS, _UNANSWERABLE)
 
         self.heading("Generate with lookups off: the model can only guess")
         self.generate("off")
@@ -70,10 +72,9 @@ class _Demo:
         self.report("edit", self.base.edit(fact_id, _NEW_VALUE), lambda fact: f"Edited:{describe_fact(fact)}")
         self.generate()
 
-        self.heading("Delete a document, and ask again")
-        deleted = Record(deleted=self.base.delete(document_id=_cited(answers[0]).document_id))
-        self.report("delete", deleted, lambda result: f"Deleted it, with its {result.deleted} facts.")
-        self.ask(_QUESTIONS[0])
+        self.heading(f"Forget a fact, with every copy of it: {_QUESTIONS[0]}")
+        forgotten = self.base.forget(_QUESTIONS[0])
+        self.report("forget", forgotten, lambda result: f"{describe_findings(result)}\n{describe_outcome(result)}")
 
         self.heading("Now with your own text")
         if not self.as_json:
@@ -93,7 +94,7 @@ def demo(
     dtype: DtypeOption = Dtype.auto,
     as_json: JsonOption = False,
 ) -> None:
-    """Index a few invented documents, answer with citations, edit a fact, delete a document, and answer again."""
+    """Index a few invented documents, answer with citations, edit a fact, forget another, and answer again."""
     with tempfile.TemporaryDirectory() as scratch:
         folder = check_unused(kb or Path(scratch))
         model, tokenizer = load(None, device, dtype)

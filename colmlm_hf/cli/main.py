@@ -5,7 +5,8 @@ from collections.abc import Sequence
 
 import typer
 
-from colmlm_hf.cli import answering, demo, indexing, kb, models
+from colmlm_hf.cli import answering, care, demo, forgetting, indexing, kb, models
+from colmlm_hf.cli.output import show
 from colmlm_hf.errors import CoLMLMError
 
 app = typer.Typer(
@@ -14,9 +15,23 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (demo.demo, indexing.index, answering.ask, answering.generate, models.export, models.env):
+for command in (
+    demo.demo,
+    indexing.index,
+    answering.ask,
+    answering.generate,
+    forgetting.forget,
+    models.export,
+    models.env,
+):
     app.command()(command)
-app.add_typer(kb.app, name="kb")
+
+kb_app = typer.Typer(help="Look into a knowledge base, change its facts, and look after it.", no_args_is_help=True)
+app.add_typer(kb_app, name="kb")
+kb_app.command("list")(kb.list_facts)
+kb_app.command(context_settings={"ignore_unknown_options": True})(kb.edit)  # so that a value may be "-5 °C"
+for job in (kb.add, kb.delete, kb.search, kb.info, forgetting.audit, care.verify, care.compact, care.rekey, care.merge):
+    kb_app.command()(job)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -25,7 +40,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     try:
         app(argv, prog_name="colmlm")
     except CoLMLMError as error:
-        print(f"error: {error}", file=sys.stderr)
+        show("\n".join(f"error: {line}" for line in str(error).split("\n")), sys.stderr)
         sys.exit(1)
     except OSError as error:
         print(f"error: {error}. Check the path, its permissions and the free disk space.", file=sys.stderr)

@@ -39,12 +39,46 @@ DtypeOption = Annotated[Dtype, typer.Option("--dtype", help="auto takes bfloat16
 JsonOption = Annotated[bool, typer.Option("--json", help="Print one JSON object per result and line.")]
 PresetOption = Annotated[Preset | None, typer.Option("--preset", help="paper: the paper's keys and threshold.")]
 InputOption = Annotated[
-    Path | None, typer.Option("--input", help="A file with one item a line, as text or JSON; - is standard input.")
+    Path | None, typer.Option("--input", help="A file with one item a line or row; - is standard input.")
 ]
 ThresholdOption = Annotated[
     float | None, typer.Option("--retrieval-threshold", help="Lower scores are misses. By default the model's own.")
 ]
 BatchSizeOption = Annotated[int, typer.Option("--batch-size", min=1, help="How many items of --input run at once.")]
+LayerOption = Annotated[
+    Path | None, typer.Option("--layer", help="A folder for changes, which leaves the base itself as it is.")
+]
+NprobeOption = Annotated[
+    int | None, typer.Option("--nprobe", min=1, help="The lists of a large index to search. More miss less.")
+]
+EncodingOption = Annotated[
+    str | None, typer.Option("--encoding", help="For text that is not UTF-8, UTF-16 or Windows-1252.")
+]
+RekeyOption = Annotated[
+    bool, typer.Option("--rekey/--no-rekey", help="Without the model, nearby facts lose their keys until `kb rekey`.")
+]
+FactoryOption = Annotated[
+    str | None, typer.Option("--index-factory", help="FAISS's string for the kind of index; auto follows the size.")
+]
+QuantizeOption = Annotated[
+    bool, typer.Option("--quantize", help="Keep short codes in place of the exact keys. Scores become approximate.")
+]
+
+
+def open_base(
+    kb: str,
+    layer: Path | None = None,
+    model: str | None = None,
+    device: str = "auto",
+    dtype: str = "auto",
+    nprobe: int | None = None,
+) -> KnowledgeBase:
+    """Its own model is loaded only if it is needed. A named one is checked at once."""
+    base = KnowledgeBase.from_pretrained(kb, layer=layer, nprobe=nprobe)
+    base._model_loader = lambda: load(model, device, dtype, base)[0]
+    if model is not None:
+        base._encoder().threshold()
+    return base
 
 
 def load(model: str | None, device: str, dtype: str, kb: KnowledgeBase | None = None) -> tuple[Any, Any]:
@@ -55,7 +89,9 @@ def load(model: str | None, device: str, dtype: str, kb: KnowledgeBase | None = 
         from colmlm_hf.modeling.loading import load_model, load_starter
 
         logging.disable_progress_bar()
-        if model is not None:
+        if model == "starter" and not Path(model).exists():
+            loaded = load_starter(device=str(device), dtype=str(dtype))
+        elif model is not None:
             loaded = load_model(model, device=str(device), dtype=str(dtype))
         else:
             loaded = (load_starter if kb is None else kb.load_model)(device=str(device), dtype=str(dtype))
@@ -78,9 +114,11 @@ def threshold_of(threshold: float | None, preset: Preset | None) -> float | None
     return PAPER_THRESHOLD if preset and threshold is None else threshold
 
 
-def items_of(item: str | None, path: Path | None, field: str) -> list[str]:
+def items_of(item: str | None, path: Path | None, field: str, encoding: str | None) -> list[str]:
     if path is not None and item is None:
-        return read_items(path, field)
+        return read_items(path, field, encoding)
+    if encoding:
+        raise CoLMLMError("--encoding is for an --input file. Leave it out.")
     if path is None and item and item.strip():
         return [item]
     raise CoLMLMError(f"Give either a {field} or --input FILE.")

@@ -4,19 +4,20 @@ import json
 import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any
+from typing import Any, TextIO
 
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 from colmlm_hf.knowledge.records import Record
 
+_CONSOLE = Console(stderr=True)  # one, so that a spinner can show under a progress bar
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
-def show(text: str = "") -> None:
+def show(text: str = "", file: TextIO | None = None) -> None:
     """Print text that may come from a document, which must not be able to steer the terminal."""
-    print(_CONTROL_CHARACTERS.sub("\ufffd", text), flush=True)
+    print(_CONTROL_CHARACTERS.sub("\ufffd", text), file=file, flush=True)
 
 
 def emit(result: Mapping[str, Any], as_json: bool, describe: Callable[[Any], str]) -> None:
@@ -24,16 +25,15 @@ def emit(result: Mapping[str, Any], as_json: bool, describe: Callable[[Any], str
 
 
 def working(description: str) -> AbstractContextManager[Any]:
-    return Console(stderr=True).status(description)
+    return _CONSOLE.status(description)
 
 
 @contextmanager
-def progress_bar(description: str, wanted: bool = True) -> Iterator[Callable[[int, int], None]]:
+def progress_bar(description: str, wanted: bool = True, counted: bool = True) -> Iterator[Callable[[int, int], None]]:
     """Yields a function to call with the amount done and the total."""
-    console = Console(stderr=True)
-    columns = *Progress.get_default_columns(), MofNCompleteColumn()
+    columns = *Progress.get_default_columns(), *([MofNCompleteColumn()] if counted else [])
     # Results may be printed above the bar only if they are going to the terminal anyway.
-    with Progress(*columns, console=console, disable=not wanted, redirect_stdout=Console().is_terminal) as progress:
+    with Progress(*columns, console=_CONSOLE, disable=not wanted, redirect_stdout=Console().is_terminal) as progress:
         task = progress.add_task(description, total=None)
         yield lambda done, total: progress.update(task, completed=done, total=total)
 
@@ -43,11 +43,23 @@ def one_line(text: str) -> str:
 
 
 def describe_fields(result: Mapping[str, Any]) -> str:
-    return "\n".join(f"{name.replace('_', ' ') + ':':<16}{value}" for name, value in result.items())
+    width = max(map(len, result)) + 2
+    values = (", ".join(value) or None if isinstance(value, list) else value for value in result.values())
+    return "\n".join(
+        f"{name.replace('_', ' ') + ':':<{width}}{value}" for name, value in zip(result, values, strict=True)
+    )
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 's'}"
+
+
+def _score(fact: Record) -> str:
+    return f"{'~' if fact.get('approximate') else ''}{fact.score:.2f}"
 
 
 def describe_fact(fact: Record) -> str:
-    score = f"{fact.score:.2f}  " if "score" in fact else ""
+    score = f"{_score(fact)}  " if "score" in fact else ""
     edited = "  (edited)" if fact.edited else ""
     return f"{fact.fact_id:>6}  {score}{one_line(fact.value)}  [{fact.document_id} {fact.start}:{fact.end}]{edited}"
 
@@ -58,14 +70,19 @@ def describe_source(lookup: Record, indent: str = "    ") -> str:
     else:
         kind = "the sentence includes a correction" if lookup.sentence_edited else "source"
     title = f"{one_line(lookup.title)}, " if lookup.title else ""
-    place = f"{title}document {lookup.document_id}, fact {lookup.fact_id}, score {lookup.score:.2f}"
+    within = "".join(
+        f"{name} {one_line(str(value))}, "
+        for name, value in lookup.get("metadata", {}).items()
+        if name in ("heading", "page") and value != lookup.title
+    )
+    place = f"{title}document {lookup.document_id}, {within}fact {lookup.fact_id}, score {_score(lookup)}"
     return f'{indent}{kind}: "{one_line(lookup.sentence)}"\n{indent}({place})'
 
 
 def describe_answer(result: Record) -> str:
     (lookup,) = result.lookups
     if not lookup.hit:
-        return f"No answer: the nearest fact scores {lookup.score:.2f}, under the threshold."
+        return f"No answer: the nearest fact scores {_score(lookup)}, under the threshold."
     return f"{one_line(result.answer)}\n{describe_source(lookup)}"
 
 

@@ -10,6 +10,7 @@ from typing import Any
 from colmlm_hf.errors import CoLMLMError
 
 MAX_VALUE_CHARACTERS = 1000
+MAX_DOCUMENT_CHARACTERS = 20_000_000
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,6 @@ class Document:
     text: str
     facts: tuple[Fact, ...] | None = None
     metadata: dict[str, Any] = field(default_factory=dict)
-    file_id: str | None = None  # tells files of one name apart, without keeping their full paths in a base
 
     def content_hash(self) -> str:
         spans = None if self.facts is None else [(fact.start, fact.end) for fact in self.facts]
@@ -77,6 +77,10 @@ def _parse(row: Any) -> Document:
     if row.get("text") is None:
         raise CoLMLMError(f'no "text" among the fields {list(row)}. Put the document in "text".')
     text = check_text(row["text"], '"text"')
+    if len(text) > MAX_DOCUMENT_CHARACTERS:
+        raise CoLMLMError(
+            f"the text has {len(text):,} characters, over the limit of {MAX_DOCUMENT_CHARACTERS:,}. Split it."
+        )
     title = _label(row, "title")
     facts = None if row.get("facts") is None else _parse_facts(row["facts"], text)
     metadata = row.get("metadata") or {}

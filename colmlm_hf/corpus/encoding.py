@@ -1,12 +1,13 @@
 """Documents and questions as the token sequences that training and indexing read."""
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from colmlm_hf.corpus.documents import Document
 from colmlm_hf.corpus.markup import ControlIds, start_ids, text_ids, tokenize
+from colmlm_hf.corpus.outline import Outline
 from colmlm_hf.corpus.sentences import Sentences
 
 
@@ -25,6 +26,7 @@ class Passage:
     predicted: list[bool]  # whether each token is a target of the next-token loss
     keys: list[int] = field(default_factory=list)  # where `<FACT>`, or a question's `<FACT-q>`, is the input
     branches: list[Branch] = field(default_factory=list)  # one per key, for late keys
+    first_character: int = 0  # of a window, in its document's text
 
     def __len__(self) -> int:
         return len(self.ids) + sum(len(branch.ids) for branch in self.branches)
@@ -56,7 +58,7 @@ class Encoder:
         return Passage(ids, [False] * len(ids), [len(ids) - 1])
 
     def document(self, document: Document, values: Sequence[str] | None = None, eos: bool = False) -> list[Passage]:
-        """Windows that each begin with the title and have at most `window` tokens, unless one block needs more.
+        """Windows of at most `window` tokens, unless one block needs more, that begin with the title and headings.
 
         Their keys, taken in order, are the document's facts. `values` replace the spans inside the blocks.
         """
@@ -82,13 +84,21 @@ class Encoder:
             blocks.append(_Block(before, span_end, sentence_end, [*value, self.control.fact_end], span))
 
         body = bisect_right(ends, 0)
-        prefix = [*self.start, *ids[:body]][: self.window // 2]
+        outline = Outline(document.text)
+
+        def offset_of(token: int) -> int:
+            return max(0, starts[token]) if token < len(starts) else len(document.text)
+
+        def prefix(token: int) -> list[int]:
+            headings = "".join(f"{line}\n\n" for line in outline.lines_above(offset_of(token), document.title))
+            return [*self.start, *ids[:body], *text_ids(self.tokenizer, headings)][: self.window // 2]
+
         breaks = {token_at(start) for start in sentences.starts}
         firsts = [block.before for block in blocks]
         passages: list[Passage] = []
-        for first, last in _windows(body, len(ids), blocks, breaks, self.window - len(prefix)):
-            passage = Passage([], [])
-            passage.extend(prefix, predicted=not passages)
+        for first, last in _windows(body, len(ids), blocks, breaks, lambda token: self.window - len(prefix(token))):
+            passage = Passage([], [], first_character=offset_of(first))
+            passage.extend(prefix(first), predicted=not passages)
             self._fill(passage, ids, first, last, blocks[bisect_left(firsts, first) : bisect_left(firsts, last)])
             passages.append(passage)
         return passages
@@ -109,15 +119,17 @@ class Encoder:
                 passage.branches.append(Branch(length_after[min(block.sentence_end, last)], again))
 
 
-def _windows(first: int, end: int, blocks: list[_Block], breaks: set[int], room: int) -> Iterator[tuple[int, int]]:
-    """Cut tokens `first:end` into ranges that fit `room`: between sentences if possible, and never inside a span."""
+def _windows(
+    first: int, end: int, blocks: list[_Block], breaks: set[int], room_at: Callable[[int], int]
+) -> Iterator[tuple[int, int]]:
+    """Cut tokens `first:end` into ranges that fit: between sentences if possible, and never inside a span."""
     cost = [1] * end
     inside: set[int] = set()
     for block in blocks:
         cost[block.before] += 1 + len(block.ids)
         inside.update(range(block.before + 1, block.span_end))
     while first < end:
-        last, used = first + 1, cost[first]
+        last, used, room = first + 1, cost[first], room_at(first)
         while last < end and used + cost[last] <= room:
             last, used = last + 1, used + cost[last]
         if last < end:

@@ -9,6 +9,7 @@ _BOUNDARY = re.compile(
     r"|\n[ \t\r]*\n\s*"
     r"|\n(?=[ \t]{0,8}(?:[-*•#|]|\d{1,3}[.)]\s))"  # a single line break is hard wrapping, except before a list item
 )
+_HEADING_LINE = re.compile(r"^#{1,6} .{1,200}\n(?=\S)", re.MULTILINE)
 ABBREVIATIONS = (
     "Mr|Mrs|Ms|Dr|Prof|St|Mt|Ft|Jr|Sr|Gen|Col|Lt|Sgt|Capt|Rev|Hon|Gov|Sen|Rep|Bros|No|Vol|vs|ca|approx"
     "|Jan|Feb|Mar|Apr|Jun|Jul|Aug|Sep|Sept|Oct|Nov|Dec"
@@ -24,7 +25,8 @@ class Sentences:
 
     def __init__(self, text: str) -> None:
         self.text = text
-        self.starts = [0, *(match.end() for match in _BOUNDARY.finditer(text) if _ends_sentence(text, match))]
+        starts = {0, *(match.end() for match in _BOUNDARY.finditer(text) if _ends_sentence(text, match))}
+        self.starts = sorted(starts.union(match.end() for match in _HEADING_LINE.finditer(text)))
 
     def around(self, start: int, end: int) -> tuple[int, int]:
         """The offsets of the sentence, or sentences, that hold `text[start:end]`."""

@@ -1,57 +1,212 @@
-"""Deciding what adding a document means for a base that may already have it."""
+"""Indexing sources into a base that may already have them."""
 
-import json
-import sqlite3
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from difflib import SequenceMatcher
 
-from colmlm_hf.corpus.documents import Document, parse_document
+from colmlm_hf.annotation.rules import with_spans
+from colmlm_hf.corpus.documents import Document
 from colmlm_hf.errors import CoLMLMError
+from colmlm_hf.indexing.carrying import carry
+from colmlm_hf.indexing.encoder import KeyEncoder
+from colmlm_hf.indexing.forgetting.memory import Memory
+from colmlm_hf.indexing.readers import Found, Source
+from colmlm_hf.indexing.rewriting import rewritten
+from colmlm_hf.indexing.survey import Arrival, Survey, source_key
+from colmlm_hf.knowledge import compaction
+from colmlm_hf.knowledge.records import Record
+from colmlm_hf.knowledge.rows import StoredDocument, StoredFact, digest, read_document, read_texts
+from colmlm_hf.knowledge.writer import Writer
 
+logger = logging.getLogger(__name__)
 # One transaction's worth: enough to find passages of like length, and little to repeat after an interruption.
-_CHUNK_CHARACTERS = 60_000
+CHUNK_CHARACTERS = 30_000
+_ALIKE = 0.6  # the share of words from which a new document is a vanished one under another id
 
 
-def distinct_documents(rows: Iterable[Any]) -> list[Document]:
-    if isinstance(rows, str | Mapping):
-        raise CoLMLMError('add_documents takes a list of documents, such as [{"title": "...", "text": "..."}].')
-    documents: dict[str, Document] = {}
-    for number, row in enumerate(rows, 1):
-        document = parse_document(row, f"Document {number}")
-        first = documents.setdefault(document.id, document)
-        if first is not document and first.content_hash() != document.content_hash():
-            sources = dict.fromkeys(
-                str(one.metadata["source"]) for one in (first, document) if "source" in one.metadata
-            )
-            place = f" in {' and '.join(sources)}" if sources else ""
-            raise CoLMLMError(f"Two different documents{place} have the id {document.id!r}. Give each its own.")
-    return list(documents.values())
+@dataclass(frozen=True)
+class Rules:
+    sync: bool = False
+    dry_run: bool = False
+    overwrite_edits: bool = False
+    moved: bool = False
+    shard: tuple[int, int] | None = None
 
 
-def status(db: sqlite3.Connection, document: Document, source_hash: str) -> str:
-    """One of "new", "unchanged", "changed", and "kept": changed at its source, but also edited in the base."""
-    query = "SELECT source_hash, file_id, changes, metadata FROM documents WHERE id = ?"
-    stored = db.execute(query, (document.id,)).fetchone()
-    if stored is None:
-        return "new"
-    stored_hash, file_id, changes, metadata = stored
-    if stored_hash == source_hash:
-        return "unchanged"
-    if file_id and document.file_id and file_id != document.file_id:
-        raise CoLMLMError(
-            f"The id {document.id!r} already belongs to a document from another file "
-            f"({json.loads(metadata).get('source')}). Use another id or path, or delete that document first."
+def to_store(document: Document) -> StoredDocument:
+    spans = (with_spans(document) if document.facts is None else document).facts or ()
+    facts = [StoredFact(span.start, span.end) for span in spans]
+    return StoredDocument(document.id, document.title, document.text, document.metadata, facts)
+
+
+class Indexing:
+    """One run. `progress` is told the characters done and their total, which grows while a stream is read."""
+
+    def __init__(
+        self, writer: Writer, encoder: KeyEncoder, options: Rules, progress: Callable[[int, int], None] | None
+    ) -> None:
+        self.writer, self.encoder, self.options, self.progress = writer, encoder, options, progress
+        self.memory = Memory(writer.private)
+        self.survey = Survey(writer.store, self.memory, options.shard, options.moved)
+        self.report = Record(added_documents=0, added_facts=0, replaced_documents=0, unchanged_documents=0)
+        self.report.update(removed_documents=[], kept_documents=[], kept_edits=[], held_out=[])
+        self.text_bytes = self.outgoing_facts = self._done = self._waiting = 0
+        self._chunk: list[StoredDocument] = []
+        self._folders: set[tuple[bytes, bytes]] = set()
+        self._taken: set[bytes] = set()
+        self._bare: list[str] = []
+        self._orphans: list[StoredDocument] = []
+
+    def run(self, found: Found) -> Record:
+        survey = self.survey
+        survey.problems += found.problems
+        survey.take(found, self.options.sync)
+        if not self.options.overwrite_edits:
+            self._orphans = [self._read(number) for number, head in survey.vanished.items() if head.changed]
+        for source in survey.sources:
+            arrivals = survey.arrivals(source)
+            while True:
+                try:
+                    if (arrival := next(arrivals, None)) is None:
+                        break
+                    if not source.repeatable:
+                        survey.check_streamed(source, arrival)
+                except CoLMLMError as error:
+                    survey.problems.append(str(error))
+                    break
+                self._take(source, arrival)
+                if self._waiting >= CHUNK_CHARACTERS:
+                    self._store()
+        self._store(list(survey.vanished))
+        self._tell()
+        return Record(self.report, skipped_files=found.skipped, problems=survey.problems)
+
+    def _read(self, number: int) -> StoredDocument:
+        with self.writer.store.reading() as db:
+            return read_document(db, number)
+
+    def _take(self, source: Source, arrival: Arrival) -> None:
+        document, head, report = arrival.document, arrival.stored, self.report
+        if (key := digest(document.id)) in self._taken:
+            return
+        self._taken.add(key)
+        if head and arrival.unchanged and not (head.changed and self.options.overwrite_edits):
+            report["unchanged_documents"] += 1
+            return self._refresh(source, arrival, head.number)
+        if (
+            not head
+            and source.key
+            and not self.options.overwrite_edits
+            and self.writer.private.has("document", document.id)
+        ):
+            return report.held_out.append(document.id)
+
+        given = to_store(document)
+        new = self.memory.hold_out(given)
+        if new is not given:
+            report.held_out.append(document.id)
+        if new is None:
+            return None
+        new.source, new.source_hash = source_key(source), arrival.source_hash
+        old = self._read(head.number) if head else self._predecessor(new)
+        if old:
+            new.number, new.id = old.number, old.id if head else new.id
+            self.survey.vanished.pop(old.number or 0, None)
+            if old.changed and not self.options.overwrite_edits and not (new := self._with_edits(old, new)):
+                return report.kept_documents.append(old.id)
+        if new.changed or new.text != document.text:
+            self.memory.salt_source_hash(new)
+        report["added_documents"] += 1
+        report["replaced_documents"] += bool(old)
+        report["added_facts"] += len(new.facts)
+        self.outgoing_facts += len(old.facts) if old else 0
+        self._bare += [new.id] * (not new.facts and new.text == document.text)
+        self.text_bytes += len(new.text.encode())
+        return self._queue(source, new)
+
+    def _refresh(self, source: Source, arrival: Arrival, number: int) -> None:
+        """Follow an unchanged document to a new place or new metadata."""
+        given, head = arrival.document, arrival.stored
+        metadata, key = given.metadata, source_key(source)
+        if head and self.memory.is_salted(head.source_hash):
+            whole = to_store(given)
+            if (held := self.memory.hold_out(whole)) is not whole:
+                self.report.held_out.append(given.id)
+                metadata = held.metadata if held else {}
+        with self.writer.store.reading() as db:
+            stored = read_texts(db, number)[2]
+        if head and (key is None or head.source == key):  # the same source, however its path was written this time
+            key, metadata = head.source, {**metadata, **{name: stored[name] for name in {"source"} & stored.keys()}}
+        if head and (head.source, stored) != (key, metadata):
+            if not self.memory.is_salted(head.source_hash):
+                labels = self.memory.hold_out(StoredDocument("", given.title, "", metadata))
+                metadata = labels.metadata if labels else {}
+            self._queue(source, replace(self._read(number), source=key, metadata=metadata))
+
+    def _predecessor(self, new: StoredDocument) -> StoredDocument | None:
+        """The edited document that `new` is, now that its file is renamed or its row, which had no id, changed."""
+
+        def likeness(old: StoredDocument) -> float:
+            return SequenceMatcher(None, old.text.split(), new.text.split()).quick_ratio()
+
+        same = [old for old in self._orphans if self.memory.same_source(old.source_hash, new.source_hash)]
+        alike = [old for old in self._orphans if old.title == new.title or old.source != new.source]
+        old = same[0] if same else max(alike, key=likeness, default=None)
+        if old is None or (not same and likeness(old) < _ALIKE):
+            return None
+        self._orphans.remove(old)
+        return old
+
+    def _with_edits(self, old: StoredDocument, new: StoredDocument) -> StoredDocument | None:
+        if (changes := carry(old, new.text)) is None:
+            return None
+        self.report.kept_edits.extend(
+            Record(document_id=new.id, fact_id=change.fact_id, value=change.value, source=new.text[slice(*change[:2])])
+            for change in changes
         )
-    return "kept" if changes else "changed"
+        return replace(rewritten(new, changes), changed=bool(changes))
 
+    def _queue(self, source: Source, document: StoredDocument) -> None:
+        self._chunk.append(document)
+        self._waiting += len(document.text) + 1
+        if source.path and document.source:
+            self._folders |= {(digest(str(folder)), document.source) for folder in source.path.parents}
 
-def chunks(documents: Iterable[Document]) -> Iterator[list[Document]]:
-    chunk, size = [], 0
-    for document in documents:
-        chunk.append(document)
-        size += len(document.text)
-        if size >= _CHUNK_CHARACTERS:
-            yield chunk
-            chunk, size = [], 0
-    if chunk:
-        yield chunk
+    def _store(self, removed: list[int] | None = None) -> None:
+        chunk, waiting, done = self._chunk, self._waiting, self._done
+        facts = sum(fact.read is None for document in chunk for fact in document.facts)
+
+        def advance(count: int) -> None:
+            self._done = min(done + waiting, self._done + -(-count * waiting // max(facts, 1)))
+            if self.progress:
+                self.progress(self._done, max(self.survey.characters, done + waiting))
+
+        for old in map(self._read, removed or ()):
+            self.report.removed_documents.append(old.id)
+            self.outgoing_facts += len(old.facts)
+        if (chunk or removed) and not self.options.dry_run:
+            advance(0)
+            self.encoder.renew(chunk, self.writer.codec, advance=advance)
+            self.writer.save_private()
+            self.writer.change(chunk, removed or (), self._folders)
+            compaction.seal(self.writer)
+        self._chunk, self._folders, self._waiting, self._done = [], set(), 0, done + waiting
+
+    def _tell(self) -> None:
+        report = self.report
+        if self.progress and self._done:
+            self.progress(self._done, self._done)
+        for edit in report.kept_edits:
+            kept = f"the correction {edit.value!r}" if edit.value else "a deletion"
+            logger.warning(f"{edit.document_id} has changed. Kept {kept} where it says {edit.source!r}.")
+        lost = [old.id for old in self._orphans if old.number in self.survey.vanished]
+        for ids, message in [
+            (report.kept_documents, "Not replaced, because a sentence that was edited in the base has changed: {}. "
+             "--overwrite-edits takes the source's text."),
+            (report.held_out, "Held out what was forgotten or deleted, which is still in: {}."),
+            (lost, "Gone from the sources, and so removed with their edits: {}."),
+            (self._bare, "Nothing can be looked up in these documents, which have no span: {}."),
+        ]:  # fmt: skip
+            if ids:
+                logger.warning(message.format(f"{ids[:10]}{f' and {len(ids) - 10} more' * (len(ids) > 10)}"))

@@ -2,15 +2,19 @@
 
 import shutil
 import uuid
+from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from colmlm_hf.errors import CoLMLMError
 from colmlm_hf.hub.download import is_hub_id
-from colmlm_hf.knowledge.manifest import ADAPTER, STORE, TOKENIZER, Manifest
-from colmlm_hf.knowledge.store import transaction
-from colmlm_hf.knowledge.writes import check_keys, create_tables
+from colmlm_hf.knowledge import copying
+from colmlm_hf.knowledge.codec import Codec
+from colmlm_hf.knowledge.files import flush
+from colmlm_hf.knowledge.manifest import ADAPTER, TOKENIZER, Manifest
+from colmlm_hf.knowledge.schema import Inherited
+from colmlm_hf.knowledge.writer import Writer
 from colmlm_hf.modeling import adapters
 from colmlm_hf.modeling.key_space import PROBES
 from colmlm_hf.modeling.keys import KeyRecipe
@@ -33,18 +37,27 @@ def check_model(model: Any) -> Any:
     return model.get_base_model()
 
 
-def _recipe(model: Any, name: str | None) -> KeyRecipe:
+def recipe_for(model: Any, name: str | None) -> KeyRecipe:
     own = KeyRecipe(**model.config.key_recipe)
     if name not in (None, own.name, "paper"):
         raise CoLMLMError(f"This model makes no {name!r} keys. Choose from: {', '.join(sorted({own.name, 'paper'}))}.")
     return own if name in (None, own.name) else KeyRecipe()
 
 
-def create_base(folder: Path, model: Any, tokenizer: Any, key_recipe: str | None) -> None:
-    config, recipe = model.config, _recipe(model, key_recipe)
+def start_base(
+    folder: Path,
+    model: Any,
+    tokenizer: Any,
+    key_recipe: str | None,
+    inherited: Inherited = (0, 0, 0, None),
+    job: Sequence[object] = (),
+) -> Writer:
+    """The draft of an empty base for `model`."""
+    config, recipe = model.config, recipe_for(model, key_recipe)
     if tokenizer.get_added_vocab().get("<FACT>") != config.fact_token_id:
         raise CoLMLMError("The tokenizer's <FACT> is not the model's. Use the tokenizer that came with the model.")
-    probes = check_keys(question_queries(model, tokenizer, recipe, PROBES))
+    keys = question_queries(model, tokenizer, recipe, PROBES)
+    probes = list(zip(PROBES, Codec(keys.shape[1]).encode(keys), strict=True))
 
     source, revision, adapter = None, None, None
     starter = is_adapter(STARTER) and adapters.read_settings(STARTER)["key_space"] == config.key_space
@@ -56,24 +69,22 @@ def create_base(folder: Path, model: Any, tokenizer: Any, key_recipe: str | None
         else:
             source, revision, _ = origin
 
-    folder.mkdir(parents=True, exist_ok=True)
-    tokenizer.save_pretrained(folder / TOKENIZER)
+    base_id, folder = uuid.uuid4().hex, copying.reserve(folder, job)
+    own = folder / f"model-{base_id[:8]}"
+    tokenizer.save_pretrained(own / TOKENIZER)
     if adapter:
-        (folder / ADAPTER).mkdir()
+        (own / ADAPTER).mkdir()
         for name in adapters.FILES:
             if (adapter / name).exists():
-                shutil.copyfile(adapter / name, folder / ADAPTER / name)
-    with transaction(folder / STORE, "create") as db:
-        create_tables(db, PROBES, probes)
-    # Last, so that a folder with a manifest is whole.
-    Manifest(
-        uuid.uuid4().hex, config.method, probes.shape[1], asdict(recipe), config.key_space, source, revision, starter
-    ).write(folder)
+                shutil.copyfile(adapter / name, own / ADAPTER / name)
+    flush(*own.rglob("*"), own)
+    fields = config.method, keys.shape[1], asdict(recipe), config.key_space, source, revision, starter
+    return copying.start(folder, Manifest(base_id, *fields, own.name), probes, inherited)
 
 
 def load_own_model(folder: Path, manifest: Manifest, **options: Any) -> tuple[Any, Any]:
-    if (folder / ADAPTER).is_dir():
-        return load_model(folder / ADAPTER, **options)
+    if (adapter := folder / manifest.model_folder / ADAPTER).is_dir():
+        return load_model(adapter, **options)
     remedy = "Name it with --model, or with KnowledgeBase.from_pretrained(..., model=model)."
     if manifest.model is None:
         raise CoLMLMError(f"The model that made the base at {folder} had not been saved then. {remedy}")

@@ -1,191 +1,250 @@
 """The public `KnowledgeBase`: the reader, with the methods that write or need a model on top."""
 
 import logging
-import shutil
-import sqlite3
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager, closing
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import fields
 from pathlib import Path
 from typing import Any, Self
 
-import numpy as np
-
-from colmlm_hf.annotation.rules import with_spans
-from colmlm_hf.corpus.documents import Document, check_value
+from colmlm_hf.corpus.documents import check_text, check_value
 from colmlm_hf.errors import CoLMLMError
-from colmlm_hf.indexing import adding, editing
-from colmlm_hf.knowledge import writes
-from colmlm_hf.knowledge.manifest import ADAPTER, STORE, TOKENIZER
-from colmlm_hf.knowledge.reader import KnowledgeBaseReader
+from colmlm_hf.indexing import editing, rekeying
+from colmlm_hf.indexing.encoder import KeyEncoder
+from colmlm_hf.indexing.forgetting.forget import Forgetting
+from colmlm_hf.indexing.jobs import IndexOptions, add_note, index_sources
+from colmlm_hf.indexing.readers import ReadOptions, find_sources
+from colmlm_hf.knowledge import auditing, copying, kinds, upkeep, verifying
+from colmlm_hf.knowledge.copying import Progress
+from colmlm_hf.knowledge.private import Private
+from colmlm_hf.knowledge.reader import KnowledgeBaseReader, as_base
 from colmlm_hf.knowledge.records import Record
-from colmlm_hf.knowledge.store import select_facts, transaction
+from colmlm_hf.knowledge.rows import citations
+from colmlm_hf.knowledge.writer import STAGING, holding_still, writing
 
 # Modules that need torch are imported where they are used, so that listing a base starts quickly.
 
 logger = logging.getLogger(__name__)
-_TO_WRITE = ("new", "changed")
-
-
-def check_unused(folder: Path) -> Path:
-    if folder.is_file() or (folder.is_dir() and any(folder.iterdir())):
-        raise CoLMLMError(
-            f"{folder} already exists and is not an empty folder. Choose another; "
-            "an existing base is opened with KnowledgeBase.from_pretrained."
-        )
-    return folder
 
 
 class KnowledgeBase(KnowledgeBaseReader):
     """Documents, their facts and the facts' keys, in one folder. A change is stored when its method returns."""
 
     _model: Any = None
+    _model_loader: Callable[[], Any] | None = None  # the command's way to load it, when it is first needed
+    _loaded_for: str | None = None  # the key space whose own model `_model` is
 
     @classmethod
     def create(cls, folder: str | Path, model: Any, tokenizer: Any, key_recipe: str | None = None) -> Self:
         """Start an empty base for `model`. `key_recipe="paper"` takes the paper's keys in place of the model's own."""
-        from colmlm_hf.indexing.creating import check_model, create_base
+        from colmlm_hf.indexing.creating import check_model, start_base
 
-        folder = check_unused(Path(folder).expanduser())
-        create_base(folder, check_model(model), tokenizer, key_recipe)
-        return cls.from_pretrained(folder, model=model)
+        draft = start_base(Path(folder), check_model(model), tokenizer, key_recipe)
+        copying.finish(draft)
+        return cls.from_pretrained(draft.store.folder, model=model)
 
     @classmethod
     def from_pretrained(cls, source: str | Path, *, model: Any = None, **options: Any) -> Self:
-        """Open a folder, or a Hub repository, which is read-only.
+        """Open a folder, a Hub repository, or a layer over either.
 
         Args:
             model: Makes the keys when the base is changed or searched; by default `load_model()`, on first need.
             allow_stale_keys: Accept a model that was trained further since it made the keys, and report the drift.
+            layer: A folder for changes, which leaves the base as it is. A read-only base has one by default.
+            nprobe: How many lists of an IVF index a search reads. More is slower, and misses less.
             revision, token, cache_dir, local_files_only: As for any download from the Hub.
         """
         base = super().from_pretrained(source, **options)
         base._model = model
         return base
 
+    @classmethod
+    def merge(
+        cls,
+        parts: Sequence[Any],
+        folder: str | Path,
+        *,
+        index_factory: str | None = None,
+        progress: Progress | None = None,
+    ) -> Self:
+        """Join bases of one model, such as shards, in a new folder. The first one's facts keep their ids."""
+        if isinstance(parts, str | Path) or not parts:
+            raise CoLMLMError("Give a list of the bases to merge.")
+        upkeep.merge([as_base(part) for part in parts], Path(folder), index_factory, progress=progress)
+        return cls.from_pretrained(Path(folder))
+
     def load_model(self, device: str = "cpu", dtype: Any = "float32") -> tuple[Any, Any]:
         """The model that made this base, and its tokenizer. No remote code is run."""
         from colmlm_hf.indexing.creating import load_own_model
 
+        self._stamp()
         self._model, tokenizer = load_own_model(self.folder, self.manifest, device=device, dtype=dtype)
+        self._loaded_for = self.manifest.key_space
         return self._model, tokenizer
 
-    def save_pretrained(self, folder: str | Path) -> None:
-        """Write a complete copy, which can be changed even if this base cannot."""
-        folder = check_unused(Path(folder).expanduser())
-        for name in (TOKENIZER, ADAPTER):
-            if (self.folder / name).is_dir():
-                (folder / name).mkdir(parents=True)
-                for path in (self.folder / name).iterdir():
-                    shutil.copyfile(path, folder / name / path.name)
-        with self._reading() as db, closing(sqlite3.connect(folder / STORE)) as copy:
-            db.backup(copy)
-        self.manifest.write(folder)
+    def save_pretrained(self, folder: str | Path, *, private: bool = False) -> None:
+        """Write a compact copy that can be changed, with a layer's changes in it.
+
+        The hashes that keep forgotten facts out go along only with `private`, since they must not be published.
+        """
+        upkeep.merge([self], Path(folder), private=private)
+        if not private and Private.read(self._store.own, self.folder).marks:
+            logger.warning("The copy does not know what was forgotten. For a backup, save with private=True.")
 
     def search(self, question: str, k: int = 5) -> list[Record]:
         """The `k` facts whose keys are nearest to the question, best first, each with its `score`. No threshold."""
-        from colmlm_hf.modeling.key_space import recipe_of
-        from colmlm_hf.modeling.states import question_queries
-
         if k < 1:
             raise CoLMLMError(f"k is {k}. Ask for at least one fact.")
-        return self._search(question_queries(self._key_model(), self.tokenizer, recipe_of(self), [question]), k)[0]
+        self._check_not_empty()
+        return self._search(self._encoder().queries([question]), k)[0]
 
-    def add_documents(self, documents: Iterable[Any], progress: Callable[[int, int], None] | None = None) -> Record:
-        """Index corpus rows; those with no `facts` get spans by rule. Every row is checked before any is stored.
+    def add_documents(self, documents: Any, progress: Progress | None = None, **options: Any) -> Record:
+        """Index corpus rows, a `datasets` Dataset, files, folders, globs or a Hub data set.
 
-        A document whose id is here already is skipped if it is unchanged, and replaced if not, unless facts of it were
-        edited or deleted here: then the stored one is kept. `progress` is called with the facts done and their total.
-
-        Returns `added_documents` (the `replaced_documents` among them), `added_facts`, `unchanged_documents`, and the
-        ids of the `kept_documents`.
+        Unchanged documents are skipped and changed ones replaced, with their edits kept. A faulty source is left out
+        whole; once the others are in, an error names it, and holds the report as `error.report`. `progress` is called
+        with the characters done and their total. The options are those of `colmlm index` (docs/knowledge-base.md).
         """
-        given = adding.distinct_documents(documents)
-        hashes = {document.id: document.content_hash() for document in given}
-        with self._writing() as db:
-            statuses = {document.id: adding.status(db, document, hashes[document.id]) for document in given}
-            for document in given:
-                if statuses[document.id] == "unchanged":
-                    writes.update_source(db, document)
-        new = [with_spans(one) if one.facts is None else one for one in given if statuses[one.id] in _TO_WRITE]
-        done, total = 0, sum(len(document.facts or ()) for document in new)
+        groups = [{field.name for field in fields(kind)} for kind in (ReadOptions, IndexOptions)]
+        if unknown := sorted(options.keys() - groups[0] - groups[1]):
+            raise CoLMLMError(f"add_documents has no option {unknown}. Check the spelling.")
+        reading, indexing = ({name: options[name] for name in group & options.keys()} for group in groups)
+        found = find_sources(documents, ReadOptions(**reading), exclude=[self.folder])
+        return index_sources(self, self._encoder(), found, IndexOptions(**indexing), progress)
 
-        def advance(count: int) -> None:
-            nonlocal done
-            done += count
-            if progress:
-                progress(done, total)
-
-        advance(0)
-        for chunk in adding.chunks(new):
-            keys = self._keys(chunk, advance)
-            with self._writing() as db:
-                for document, its_keys in zip(chunk, keys, strict=True):
-                    # Asked again, since another process may have written while the keys were computed.
-                    statuses[document.id] = adding.status(db, document, hashes[document.id])
-                    if statuses[document.id] in _TO_WRITE:
-                        writes.put_document(db, document, hashes[document.id], its_keys)
-
-        added = [document for document in new if statuses[document.id] in _TO_WRITE]
-        kept = [document_id for document_id, status in statuses.items() if status == "kept"]
-        if kept:
-            logger.warning(f"Not replaced, because they were edited in the base: {kept}. Delete one to index it anew.")
-        if bare := [document.id for document in added if not document.facts]:
-            logger.warning(f"Nothing can be looked up in {len(bare)} of the documents, which have no span: {bare[:5]}.")
-        return Record(
-            added_documents=len(added),
-            added_facts=sum(len(document.facts or ()) for document in added),
-            replaced_documents=sum(status == "changed" for status in statuses.values()),
-            unchanged_documents=len(given) - len(added) - len(kept),
-            kept_documents=kept,
-        )
+    def add(
+        self, text: str, *, title: str = "", values: Sequence[str] = (), allow_forgotten: bool = False
+    ) -> list[Record]:
+        """Add a sentence as a document of its own, and return its facts: the `values` in it, else its spans."""
+        document_id = add_note(self, self._encoder(), text, title, values, allow_forgotten)
+        return self.list_facts(document_id)
 
     def edit(self, fact_id: int, value: str) -> Record:
-        """Correct a fact, and return its citation. Its document is rewritten, and gets new keys."""
-        fact_id = editing.as_fact_id(fact_id)
-        self._rewrite({fact_id: check_value(value).strip()})
-        with self._reading() as db:
-            return next(select_facts(db, "WHERE id = ?", fact_id))
+        """Correct a fact, and return its citation. The keys that were computed from the old text are renewed."""
+        fact_id, value = editing.as_fact_id(fact_id), check_value(value).strip()
+        with writing(self) as writer:
+            editing.change_facts(writer, self._encoder(), {fact_id: value})
+            with self._reading() as db:
+                return next(citations(db, [fact_id]))
 
-    def delete(self, fact_ids: int | Iterable[int] = (), *, document_id: str | None = None) -> int:
-        """Delete facts, or a document with all of its facts, and return how many facts went.
+    def delete(self, fact_ids: int | Iterable[int] = (), *, document_id: str | None = None, rekey: bool = True) -> int:
+        """Erase facts, or a document with all of its facts, and return how many facts went. Other mentions stay.
 
-        A deleted fact's span is cut out of its document, whose other facts get new keys. Other mentions of it stay.
+        Keys that were computed from the erased text are renewed. With `rekey=False`, or if the model cannot be loaded,
+        they are dropped until the next `rekey()`.
         """
         listed = fact_ids if isinstance(fact_ids, Iterable) and not isinstance(fact_ids, str) else [fact_ids]
         values = dict.fromkeys(map(editing.as_fact_id, listed))
-        if document_id is None:
-            self._rewrite(values)
-            return len(values)
-        if values:
+        if values and document_id is not None:
             raise CoLMLMError("Give fact ids or a document's id, not both.")
-        with self._writing() as db:
-            self._check_document(db, str(document_id))
-            return writes.delete_document(db, str(document_id))
+        with writing(self) as writer:
+            if document_id is None:
+                editing.change_facts(writer, self._encoder(rekey), values)
+                return len(values)
+            with self._reading() as db:
+                number = self._document(db, document_id)
+            return editing.delete_document(writer, number)
 
-    def _rewrite(self, values: Mapping[int, str | None]) -> None:
-        with self._writing() as db:
-            ids = dict.fromkeys(editing.document_of(db, fact_id) for fact_id in values)
-            changes = [editing.rewritten(db, document_id, values) for document_id in ids]
-            # All keys come before the first write, which may lock readers out, this model's own check among them.
-            keys = self._keys([document for document, _ in changes]) if changes else []
-            for (document, identities), its_keys in zip(changes, keys, strict=True):
-                writes.rewrite_document(db, document, identities, its_keys)
+    def forget(
+        self,
+        question: str | None = None,
+        *,
+        subject: str | None = None,
+        values: Sequence[str] = (),
+        confirm: Callable[[Record], bool] | None = None,
+        rekey: bool = True,
+    ) -> Record:
+        """Erase every copy of the fact that answers a question, and ask again; with only a `subject`, all of a person.
 
-    def _writing(self) -> AbstractContextManager[sqlite3.Connection]:
-        if self.read_only:
-            raise CoLMLMError(
-                "A base from the Hub is read-only. Copy it with `kb.save_pretrained(folder)`, and change the copy."
-            )
-        return transaction(self.folder / STORE, "write")
+        `subject` and `values` say whose fact is meant and how it is spelt, where the question does not find it.
+        `confirm` is shown what was found, and nothing is erased unless it returns true. See docs/forgetting.md.
+        """
+        return Forgetting(self, self._encoder(rekey), question).run(subject, values, confirm)
+
+    def audit(self, text: str) -> list[Record]:
+        """Where `text` still is, in stored documents and in the bytes of the base's files. Empty if it is nowhere."""
+        if not (text := check_text(text, "The text").strip()):
+            raise CoLMLMError("The text to audit is blank. Give a name or a value.")
+        with holding_still(self) as writer:
+            finds = list(auditing.in_documents(writer.store, text))
+            if len(text.encode()) < auditing.MIN_BYTES:
+                logger.warning(f"{text!r} is too short to look for among the bytes of keys; only stored text was read.")
+                return finds
+            for folder in dict.fromkeys([writer.store.own, self.folder]):
+                finds += auditing.in_files(folder, text, self.manifest.model_folder)
+        return finds
+
+    def verify(self) -> Record:
+        """Check the base, and build damaged segments and keys again. Returns `ok`, `repaired` and `damage`."""
+        with holding_still(self) as writer:
+            report = verifying.verify(writer, repair=not self.read_only or bool(writer.store.layer))
+            if report.repaired:
+                try:
+                    rekeying.fill_in(writer, self._encoder(), None)
+                except CoLMLMError as error:
+                    report.update(ok=False, damage=[*report.damage, f"{error} Then run `colmlm kb rekey`."])
+        return report
+
+    def compact(
+        self, *, index_factory: str | None = None, quantize: bool = False, progress: Progress | None = None
+    ) -> None:
+        """Build the index as one segment with no dead keys, and give back the space of what was erased.
+
+        `index_factory` is FAISS's string for the kind of index, or "auto". `quantize` drops the exact keys for good.
+        """
+        with writing(self) as writer:
+            kind = None if index_factory == "auto" else index_factory
+            if shortage := kinds.too_few(kind, upkeep.count_keys(writer), self.manifest.dimension):
+                raise CoLMLMError(f"{shortage} Choose a smaller kind.")
+            if index_factory:
+                upkeep.set_factory(writer, index_factory)
+            if quantize and not self.manifest.quantizer:
+                upkeep.quantize(writer, progress=progress)
+            else:
+                upkeep.compact(writer, progress)
+        self._stamp()
+
+    def rekey(
+        self,
+        model: Any = None,
+        tokenizer: Any = None,
+        *,
+        respan: bool = False,
+        out: str | Path | None = None,
+        progress: Progress | None = None,
+    ) -> Self:
+        """Compute all keys with `model`, in place or in the new folder `out`, and return that base.
+
+        Fact ids and edits stay, and an interrupted call carries on. `respan` finds the spans anew. With no arguments,
+        it only gives keys to the facts that lack one.
+        """
+        if model is None and not respan and out is None:
+            with writing(self) as writer:
+                rekeying.fill_in(writer, self._encoder(), progress)
+            return self
+        from colmlm_hf.indexing.creating import check_model
+
+        if self.read_only and out is None:
+            raise CoLMLMError("A read-only base cannot be rekeyed in place. Give a new folder with --out.")
+        model = self._key_model() if model is None else model
+        tokenizer = tokenizer or check_model(model)._own_tokenizer() or self.tokenizer
+        with holding_still(self) as writer:
+            if writer.manifest.quantizer:
+                logger.warning("The new keys are exact. `colmlm kb compact --quantize` quantizes them again.")
+            folder = self.folder / STAGING if out is None else Path(out).expanduser().absolute()
+            draft = rekeying.draft_for(writer, folder, check_model(model), tokenizer, respan, progress)
+            if out is not None:
+                writer.private.write(folder)
+                copying.finish(draft)
+                return self.from_pretrained(folder, model=model)
+            copying.switch(writer, draft)
+        self._stamp()
+        self._model, self._loaded_for = model, None
+        return self
 
     def _key_model(self) -> Any:
-        from colmlm_hf.indexing.creating import check_model
-        from colmlm_hf.modeling.key_space import model_for
+        if self._model is None or self._loaded_for not in (None, self.manifest.key_space):
+            self._model = self._model_loader() if self._model_loader else self.load_model()[0]
+        return self._model
 
-        return model_for(check_model(self.load_model()[0] if self._model is None else self._model), self)
-
-    def _keys(self, documents: Sequence[Document], advance: Callable[[int], None] | None = None) -> list[np.ndarray]:
-        from colmlm_hf.indexing.keys import document_keys
-        from colmlm_hf.modeling.key_space import recipe_of
-
-        return document_keys(self._key_model(), self.tokenizer, recipe_of(self), documents, advance)
+    def _encoder(self, with_model: bool = True) -> KeyEncoder:
+        return KeyEncoder(self, self._key_model if with_model else None)

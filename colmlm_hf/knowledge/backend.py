@@ -3,6 +3,7 @@
 import importlib
 import os
 import sys
+from pathlib import Path
 from typing import Any
 
 from colmlm_hf.errors import CoLMLMError
@@ -30,8 +31,18 @@ def gpu_count(faiss: Any) -> int:
     return faiss.get_num_gpus() if hasattr(faiss, "StandardGpuResources") else 0
 
 
-def exact_index(dimension: int) -> Any:
-    """An empty inner-product index, on the first GPU if this FAISS can use one."""
+def read_index(path: Path, remedy: str, flags: int = 0) -> Any:
     faiss = load_faiss()
-    index = faiss.IndexFlatIP(dimension)
-    return faiss.index_cpu_to_all_gpus(index, ngpu=1) if gpu_count(faiss) else index
+    try:
+        return faiss.read_index(str(path), flags | faiss.IO_FLAG_SKIP_PRECOMPUTE_TABLE)  # that table is gigabytes
+    except (MemoryError, RuntimeError):
+        raise CoLMLMError(f"{path} is missing or damaged. {remedy}") from None
+
+
+def on_gpu(index: Any) -> Any:
+    """A copy on the first GPU; None without one, or if it cannot take this kind or size of index."""
+    faiss = load_faiss()
+    try:
+        return faiss.index_cpu_to_all_gpus(index, ngpu=1) if gpu_count(faiss) else None
+    except RuntimeError:
+        return None

@@ -1,6 +1,7 @@
-"""`manifest.json`: what a base is and which model it belongs to. Written once, when the base is created."""
+"""`manifest.json`: what a base is and which model it belongs to, and the names of the other files in its folder."""
 
 import json
+import re
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -8,12 +9,14 @@ from typing import Any
 from colmlm_hf.errors import CoLMLMError, first_line
 
 FORMAT_VERSION = 1
-MANIFEST, STORE, TOKENIZER, ADAPTER = "manifest.json", "facts.sqlite", "tokenizer", "adapter"
+MANIFEST, STORE, SEGMENTS = "manifest.json", "facts.sqlite", "segments"
+NEXT_MANIFEST = "manifest.next.json"  # the manifest of a store that is being switched in
+TOKENIZER, ADAPTER = "tokenizer", "adapter"
 
 
 @dataclass(frozen=True)
 class Manifest:
-    id: str
+    id: str  # also in the store. Rekeying and quantizing renew it
     method: str
     dimension: int
     key_recipe: dict[str, Any]
@@ -21,27 +24,41 @@ class Manifest:
     model: str | None  # a folder or Hub id; None if the base keeps its adapter, or the model was never saved
     model_revision: str | None
     starter: bool  # whether the adapter that it keeps was the bundled starter
+    model_folder: str  # holds the tokenizer, and the adapter if there is one
+    quantizer: str | None = None  # the file that decodes the keys of a quantized base
     format_version: int = FORMAT_VERSION
 
-    def write(self, folder: Path) -> None:
-        (folder / MANIFEST).write_text(json.dumps(asdict(self), indent=2) + "\n", encoding="utf-8")
+    def as_json(self) -> str:
+        return json.dumps(asdict(self), indent=2) + "\n"
 
     @classmethod
-    def read(cls, folder: Path) -> "Manifest":
-        path = folder / MANIFEST
-        if not path.is_file():
+    def read(cls, folder: Path, name: str = MANIFEST) -> "Manifest":
+        if not (folder / name).is_file():
             raise CoLMLMError(
                 f"There is no knowledge base at {folder}. Check the path, or make one with `colmlm index`."
             )
-        try:
-            fields = json.loads(path.read_bytes())
-            if fields["format_version"] <= FORMAT_VERSION:
-                return cls(**fields)
-        except (KeyError, OSError, TypeError, ValueError) as error:
-            raise CoLMLMError(
-                f"{path} is not a base's manifest: {first_line(error)}. Restore it from a copy."
-            ) from None
-        raise CoLMLMError(
-            f"The base at {folder} has format {fields['format_version']}, and this code reads up to {FORMAT_VERSION}. "
-            "Install the newest colmlm-hf and load the model through it."
-        )
+        manifest = read_versioned(folder / name, cls)
+        inside(folder, manifest.model_folder)
+        inside(folder, manifest.quantizer or STORE)
+        return manifest
+
+
+def read_versioned(path: Path, kind: Any) -> Any:
+    """One of a base's JSON files, as the dataclass `kind`."""
+    try:
+        fields = json.loads(path.read_bytes())
+        if fields["format_version"] <= FORMAT_VERSION:
+            return kind(**fields)
+    except (KeyError, OSError, TypeError, ValueError) as error:
+        raise CoLMLMError(f"{path} cannot be read: {first_line(error)}. Restore it from a copy.") from None
+    raise CoLMLMError(
+        f"The base at {path.parent} has format {fields['format_version']}, and this code reads up to {FORMAT_VERSION}. "
+        "Install the newest colmlm-hf and load the model through it."
+    )
+
+
+def inside(folder: Path, name: str) -> Path:
+    """The file that a base names, which must not lead out of its folder."""
+    if not re.fullmatch(r"\w[\w.-]*", str(name)):
+        raise CoLMLMError(f"The base names the file {name!r}, which is not in {folder}. Restore it from a copy.")
+    return folder / name

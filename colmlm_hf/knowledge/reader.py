@@ -1,73 +1,150 @@
 """The reading half of a knowledge base, which is all that a model's remote code has."""
 
+import logging
 import os
 import sqlite3
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 
-from colmlm_hf.corpus.documents import check_text
 from colmlm_hf.errors import CoLMLMError
 from colmlm_hf.hub.download import download, explain_failure, is_hub_id
-from colmlm_hf.knowledge.manifest import ADAPTER, MANIFEST, STORE, TOKENIZER, Manifest
+from colmlm_hf.knowledge.codec import Codec
+from colmlm_hf.knowledge.layers import PIN, Pin, default_layer, in_hub_cache, is_writable
+from colmlm_hf.knowledge.manifest import ADAPTER, MANIFEST, NEXT_MANIFEST, TOKENIZER, Manifest
 from colmlm_hf.knowledge.records import Record
-from colmlm_hf.knowledge.search import ExactSearch
-from colmlm_hf.knowledge.store import as_vectors, select_facts, transaction
+from colmlm_hf.knowledge.rows import citations, find_document
+from colmlm_hf.knowledge.search import Snapshot, score
+from colmlm_hf.knowledge.segments import segment_rows
+from colmlm_hf.knowledge.store import Store, state
+
+logger = logging.getLogger(__name__)
+_HUB_OPTIONS = {"cache_dir", "force_download", "local_files_only", "revision", "token"}
+_FACTS_AT_ONCE = 4096
 
 
 class KnowledgeBaseReader:
     """Every read sees all changes that were complete when it began, whichever process made them."""
 
-    def __init__(self, folder: str | Path, allow_stale_keys: bool = False) -> None:
+    def __init__(
+        self,
+        folder: str | Path,
+        allow_stale_keys: bool = False,
+        layer: Path | None = None,
+        repo_id: str | None = None,
+        nprobe: int | None = None,
+    ) -> None:
         self.manifest = Manifest.read(Path(folder))
-        self.folder = Path(folder).absolute()
-        self.allow_stale_keys = allow_stale_keys
-        # One write to a file of the Hub cache would spoil it for every later download.
-        self.read_only = any(
-            parent.name == "snapshots" and (parent.parent / "blobs").is_dir()
-            for parent in self.folder.resolve().parents
-        )
-        self._searches: dict[int, ExactSearch] = {}
+        self.folder, self.allow_stale_keys, self._repo_id = Path(folder).absolute(), allow_stale_keys, repo_id
+        self._nprobe = nprobe
+        self._snapshot: Snapshot | None = None
+        cached = in_hub_cache(self.folder)
+        self.read_only = cached or layer is not None or not is_writable(self.folder)
+        self._access = "ro&immutable=1" if cached else "ro" if self.read_only else "rw"
+        layer = layer or default_layer(repo_id or str(self.folder.resolve()))
+        self.layer = layer if self.read_only else None  # where changes go; it is made with the first
+        if not self.read_only and (layer / PIN).exists():
+            logger.warning(f"{folder} is writable now, so its changes in the layer {layer} do not apply. See --layer.")
+        with self._reading():
+            pass
 
     @classmethod
-    def from_pretrained(cls, source: str | Path, *, allow_stale_keys: bool = False, **hub_options: Any) -> Self:
-        """Open a folder, or a Hub repository, which is read-only.
-
-        `allow_stale_keys` accepts a model that was trained further since it made the keys. The other options
-        (`revision`, `token`, `cache_dir`, `local_files_only`) go to `huggingface_hub.snapshot_download`.
-        """
-        if unknown := sorted(
-            hub_options.keys() - {"cache_dir", "force_download", "local_files_only", "revision", "token"}
-        ):
+    def from_pretrained(
+        cls,
+        source: str | Path,
+        *,
+        allow_stale_keys: bool = False,
+        layer: str | Path | None = None,
+        nprobe: int | None = None,
+        **hub_options: Any,
+    ) -> Self:
+        """Open a folder, a Hub repository, or a layer over either. See `KnowledgeBase.from_pretrained`."""
+        if unknown := sorted(hub_options.keys() - _HUB_OPTIONS):
             raise CoLMLMError(f"Opening a knowledge base has no option {unknown}. Check the spelling.")
-        if is_hub_id(source):
-            source = download("knowledge base", str(source), **hub_options)
+        if nprobe is not None and nprobe < 1:
+            raise CoLMLMError(f"nprobe is {nprobe}. Probe at least one list.")
+        if pin := Pin.read(Path(source).expanduser()):
+            if layer is not None:
+                raise CoLMLMError(f"{source} is a layer already. Leave `layer` out.")
+            source, layer = pin.source, source
+        layer = None if layer is None else Path(layer).expanduser().absolute()
+        repo_id = str(source) if is_hub_id(source) else None
+        if repo_id:
+            place = layer or default_layer(repo_id)
+            if (pin := Pin.read(place)) and pin.source == repo_id and not hub_options.get("revision"):
+                hub_options["revision"] = pin.revision
+                logger.warning(f"{repo_id} stays at commit {pin.revision}, under the changes in its layer {place}.")
+            source = download("knowledge base", repo_id, **hub_options)
         elif hub_options.get("revision"):
             raise CoLMLMError(f"{source} is a local folder, which has no revisions. Leave `revision` out.")
-        return cls(Path(source).expanduser(), allow_stale_keys)
+        return cls(Path(source).expanduser(), allow_stale_keys, layer, repo_id, nprobe)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({str(self.folder)!r})"
 
     def __reduce__(self) -> tuple[Any, ...]:
         # The third part changes with the contents, or `datasets.map` would serve cached answers after an edit.
-        with self._reading() as db:
-            contents = db.execute("SELECT (SELECT max(id) FROM keys), removed_keys FROM counters").fetchone()
-        return type(self), (self.folder, self.allow_stale_keys), {"_pickled_at": (self.manifest.id, contents)}
+        arguments = self.folder, self.allow_stale_keys, self.layer, self._repo_id, self._nprobe
+        return type(self), arguments, {"_pickled_at": self._stamp()}
 
-    def _reading(self) -> AbstractContextManager[sqlite3.Connection]:
-        return transaction(self.folder / STORE, "immutable" if self.read_only else "read")
+    @property
+    def _store(self) -> Store:
+        return Store(self.folder, self._access, self.layer if self.layer and (self.layer / PIN).exists() else None)
+
+    @contextmanager
+    def _reading(self) -> Iterator[sqlite3.Connection]:
+        store = self._store
+        with store.reading() as db:
+            pin = store.layer and Pin.read(store.layer)
+            if pin and (pin.stamp,) != db.execute("SELECT stamp FROM base.state").fetchone():
+                raise CoLMLMError(
+                    f"The layer {store.layer} holds changes to another base, or to another state of this one. "
+                    "Open the base as it was, or start a new layer with --layer."
+                )
+            if (base_id := state(db, "base_id")) != self.manifest.id:
+                self._follow(base_id)
+            yield db
+
+    def _follow(self, base_id: str) -> None:
+        """Take up the manifest of a store that has been switched in, as by `rekey`."""
+        for name in (NEXT_MANIFEST, MANIFEST):
+            try:
+                manifest = Manifest.read(self.folder, name)
+            except CoLMLMError:
+                if name == MANIFEST:
+                    raise
+                continue
+            if manifest.id == base_id:
+                self.manifest, self._snapshot = manifest, None
+                for cached in ("tokenizer", "_codec"):
+                    self.__dict__.pop(cached, None)
+                return
+        raise CoLMLMError(f"The files in {self.folder} belong to two different bases. Restore them from one copy.")
+
+    def _stamp(self) -> str:
+        with self._reading() as db:
+            return state(db, "stamp")
+
+    @property
+    def _adapter(self) -> Path:
+        return self.folder / self.manifest.model_folder / ADAPTER
+
+    @cached_property
+    def _codec(self) -> Codec:
+        return Codec.of(self.folder, self.manifest)
 
     @cached_property
     def tokenizer(self) -> Any:
         """The base's copy of its model's tokenizer."""
         from transformers import AutoTokenizer
 
-        with explain_failure("tokenizer", self.folder / TOKENIZER):
-            return AutoTokenizer.from_pretrained(self.folder / TOKENIZER, trust_remote_code=False)
+        folder = self.folder / self.manifest.model_folder / TOKENIZER
+        with explain_failure("tokenizer", folder):
+            return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
 
     def __len__(self) -> int:
         with self._reading() as db:
@@ -75,83 +152,106 @@ class KnowledgeBaseReader:
 
     def info(self) -> Record:
         with self._reading() as db:
-            documents, facts, edited = db.execute(
-                "SELECT (SELECT count(*) FROM documents), count(*), count(nullif(edited, 0)) FROM facts"
+            documents, facts, edited, keyed = db.execute(
+                "SELECT (SELECT count(*) FROM documents), count(*), total(edited), count(read_end) FROM facts"
             ).fetchone()
-        adapter = self.folder / ADAPTER
+            segments = [f"{row.kind} of {row.keys} keys" for row in segment_rows(db, self._store)]
         return Record(
             documents=documents,
             facts=facts,
-            edited_facts=edited,
-            model=str(adapter) if adapter.is_dir() else self.manifest.model,
+            edited_facts=int(edited),
+            facts_without_keys=facts - keyed,
+            model=str(self._adapter) if self._adapter.is_dir() else self.manifest.model,
             method=self.manifest.method,
             key_recipe=self.manifest.key_recipe["name"],
             key_space=self.manifest.key_space,
             dimension=self.manifest.dimension,
+            segments=segments,
+            quantized=self.manifest.quantizer is not None,
             format_version=self.manifest.format_version,
             read_only=self.read_only,
+            layer=self._store.layer and str(self.layer),
         )
 
     def list_facts(self, document_id: str | None = None, limit: int | None = None) -> list[Record]:
         """The citations of all facts, or of one document's, in the order in which they were added."""
-        count = -1 if limit is None else limit
-        with self._reading() as db:
-            if document_id is None:
-                return list(select_facts(db, "ORDER BY id LIMIT ?", count))
-            self._check_document(db, str(document_id))
-            return list(select_facts(db, "WHERE document_id = ? ORDER BY id LIMIT ?", str(document_id), count))
+        return list(self._facts(document_id, limit))
 
-    def _check_document(self, db: sqlite3.Connection, document_id: str) -> None:
-        if not db.execute("SELECT 1 FROM documents WHERE id = ?", (check_text(document_id, "An id"),)).fetchone():
+    def _facts(self, document_id: str | None, limit: int | None) -> Iterator[Record]:
+        last, left = 0, float("inf") if limit is None else limit
+        while left > 0:
+            with self._reading() as db:
+                within = "" if document_id is None else f"AND document = {self._document(db, document_id)}"
+                query = f"SELECT id FROM facts WHERE id > ? {within} ORDER BY id LIMIT ?"
+                facts = list(citations(db, [fact for (fact,) in db.execute(query, (last, min(left, _FACTS_AT_ONCE)))]))
+            if not facts:
+                return
+            yield from facts
+            last, left = facts[-1].fact_id, left - len(facts)
+
+    def _document(self, db: sqlite3.Connection, document_id: str) -> int:
+        if (number := find_document(db, str(document_id))) is None:
             raise CoLMLMError(f"There is no document {document_id!r} in {self.folder}. `colmlm kb list` shows the ids.")
+        return number
 
     def _check_not_empty(self) -> None:
+        """A base whose facts have all been erased is in use, and every lookup in it is a miss."""
         with self._reading() as db:
-            if not db.execute("SELECT 1 FROM keys LIMIT 1").fetchone():
-                raise self._empty()
-
-    def _empty(self) -> CoLMLMError:
-        return CoLMLMError(
-            f"The knowledge base at {self.folder} is empty. Add documents with `colmlm index` or `add_documents`."
-        )
+            if not state(db, "last_fact"):
+                raise CoLMLMError(
+                    f"The knowledge base at {self.folder} is empty. Add documents with `colmlm index` or "
+                    "`add_documents`."
+                )
 
     def _probes(self) -> tuple[list[str], np.ndarray]:
         with self._reading() as db:
             rows = db.execute("SELECT text, vector FROM probes").fetchall()
-        return [text for text, _ in rows], as_vectors([blob for _, blob in rows], self.manifest.dimension)
+        return [text for text, _ in rows], Codec(self.manifest.dimension).decode([blob for _, blob in rows])
 
     def _search(self, queries: np.ndarray, k: int) -> list[list[Record]]:
         """For each query [queries, dimension], the citations of its best `k` facts with their `score`."""
         if not np.isfinite(queries).all():
             raise CoLMLMError("The model made a query that is not finite. Load it in float32.")
-        # One index per process: a forked child cannot use its parent's lock or GPU.
-        search = self._searches.setdefault(os.getpid(), ExactSearch(self.manifest.dimension))
-        with self._reading() as db:
-            found = search.search(db, queries, k)
-            if not all(found):
-                raise self._empty()
-            return [
-                [
-                    Record(fact, score=score)
-                    for fact_id, score in facts.items()
-                    for fact in select_facts(db, "WHERE id = ?", fact_id)
-                ]
-                for facts in found
-            ]
+        key_space, depth = self.manifest.key_space, k
+        while True:
+            with self._reading() as db:
+                if self.manifest.key_space != key_space:
+                    raise CoLMLMError(f"The base at {self.folder} has just been rekeyed. Use its new model.")
+                snapshot = self._snapshot
+                if snapshot is None or not snapshot.is_current(db):
+                    snapshot = self._snapshot = Snapshot(db, self._store, self._codec, snapshot)
+            candidates = snapshot.candidates(queries, depth, self._nprobe)  # outside, so that no writer waits for it
+            with self._reading() as db:
+                found = [score(db, self._codec, *pair) for pair in zip(queries, candidates, strict=True)]
+                if None in found and snapshot.stamp == state(db, "stamp"):
+                    raise CoLMLMError(f"The index of {self.folder} does not match its facts. Run `colmlm kb verify`.")
+                if None in found:  # a change came between, and may have put another key in the dead one's place
+                    continue
+                if any(
+                    len(facts or ()) < k <= depth <= len(keys) for facts, keys in zip(found, candidates, strict=True)
+                ):
+                    depth *= 2  # some facts have several keys
+                    continue
+                return [self._cite(db, facts or {}, k) for facts in found]
+
+    def _cite(self, db: sqlite3.Connection, scores: dict[int, float], k: int) -> list[Record]:
+        approximate = self.manifest.quantizer is not None
+        facts = citations(db, list(scores)[:k])
+        return [Record(fact, score=scores[fact.fact_id], approximate=approximate) for fact in facts]
 
 
 @lru_cache(maxsize=4)
-def _open_once(source: str | Path, base_id: str | None) -> KnowledgeBaseReader:
+def _open_once(source: str | Path, identity: Any) -> KnowledgeBaseReader:
     return KnowledgeBaseReader.from_pretrained(source)
 
 
 def as_base(source: Any) -> KnowledgeBaseReader:
     """A base as it is; a folder or Hub id opened once, not once a call."""
     if is_hub_id(source):
-        return _open_once(source, None)
+        return _open_once(source, Pin.read(default_layer(source)))
     if isinstance(source, str | os.PathLike):
         folder = Path(source).expanduser()
-        return _open_once(folder.resolve(), Manifest.read(folder).id)
+        return _open_once(folder.resolve(), Pin.read(folder) or (Manifest.read(folder).id, is_writable(folder)))
     if not hasattr(source, "manifest"):  # not isinstance: remote code and the package each have their own class
         raise CoLMLMError(
             f"knowledge_base is a {type(source).__name__}. Give a KnowledgeBase, its folder or its Hub id."
@@ -160,4 +260,4 @@ def as_base(source: Any) -> KnowledgeBaseReader:
 
 
 def is_base(folder: str | Path) -> bool:
-    return (Path(folder).expanduser() / MANIFEST).exists()
+    return any((Path(folder).expanduser() / name).exists() for name in (MANIFEST, PIN))

@@ -25,8 +25,9 @@ class Record(dict[str, Any]):
         return self[name]
 
 
-def lookup_record(best: Record, threshold: float) -> Record:
-    """The lookup whose best candidate is `best`. A miss keeps the score alone, so that it cannot be read as support."""
-    hit = best.score >= threshold
+def lookup_record(found: list[Record], threshold: float) -> Record:
+    """The lookup with these candidates. A miss keeps the score alone, so that it cannot be read as support."""
+    best = found[0] if found else Record(score=-1.0, approximate=False)
+    hit = bool(found) and best.score >= threshold
     citation = {name: best[name] if hit else None for name in CITATION_FIELDS}
-    return Record(hit=hit, score=best.score, position=0, **citation, used=False)
+    return Record(hit=hit, score=best.score, approximate=best.approximate, position=0, **citation, used=False)

@@ -1,61 +1,62 @@
-"""An exact FAISS index in memory, derived from the store and kept in step with it."""
+"""Search: the segments and an exact tail give candidates, and the store decides which are alive and what they score."""
 
 import sqlite3
-import threading
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
-from colmlm_hf.knowledge.backend import exact_index, load_faiss
-from colmlm_hf.knowledge.store import as_vectors
+from colmlm_hf.knowledge.backend import load_faiss
+from colmlm_hf.knowledge.codec import Codec
+from colmlm_hf.knowledge.segments import Segment, segment_rows
+from colmlm_hf.knowledge.store import Store, state
 
-_READ_AT_ONCE = 8192
+
+class Snapshot:
+    """What is searched in one state of the store. It never changes, so threads share it and search at once."""
+
+    def __init__(self, db: sqlite3.Connection, store: Store, codec: Codec, earlier: "Snapshot | None") -> None:
+        faiss = load_faiss()
+        self.stamp = state(db, "stamp")
+        opened = {segment.row.name: segment for segment in earlier.segments} if earlier else {}
+        self.segments: list[Segment] = [opened.get(row.name) or Segment(row) for row in segment_rows(db, store)]
+        self._live: list[Any] = []
+        for segment in self.segments:
+            query = "SELECT id FROM dead_keys WHERE id BETWEEN ? AND ?"
+            dead = np.array(db.execute(query, (segment.row.first_key, segment.row.last_key)).fetchall(), np.int64)
+            self._live.append(faiss.IDSelectorNot(faiss.IDSelectorBatch(dead.ravel())) if len(dead) else None)
+        sealed = self.segments[-1].row.last_key if self.segments else 0
+        tail = db.execute("SELECT id, vector FROM live_keys WHERE id > ?", (sealed,)).fetchall()
+        self._tail_ids = np.array([key for key, _ in tail], np.int64)
+        self._tail = codec.decode([blob for _, blob in tail])
+
+    def is_current(self, db: sqlite3.Connection) -> bool:
+        if self.stamp != state(db, "stamp"):
+            return False
+        for segment in self.segments:
+            segment.row.check_sizes()
+        return True
+
+    def candidates(self, queries: np.ndarray, depth: int, nprobe: int | None) -> list[list[int]]:
+        """For each query, the ids of at least its `depth` best keys, if there are so many."""
+        parts = [
+            segment.search(queries, depth, live, nprobe)
+            for segment, live in zip(self.segments, self._live, strict=True)
+        ]
+        if len(self._tail):
+            faiss = load_faiss()
+            _, places = faiss.knn(queries, self._tail, min(depth, len(self._tail)), faiss.METRIC_INNER_PRODUCT)
+            parts.append(self._tail_ids[places])
+        return [[key for part in parts for key in part[row].tolist() if key >= 0] for row in range(len(queries))]
 
 
-class ExactSearch:
-    def __init__(self, dimension: int) -> None:
-        self.dimension = dimension
-        self._lock = threading.Lock()
-        self._index: Any = None
-        self._fact_ids: list[int] = []  # by position in the index
-        self._last: tuple[int, int, bytes] | None = None  # the last row read from `keys`
-        self._removed_keys: int | None = None
-
-    def _catch_up(self, db: sqlite3.Connection) -> None:
-        """Key ids only grow, so new keys are appended; after a removal the index is read again."""
-        (removed,) = db.execute("SELECT removed_keys FROM counters").fetchone()
-        select, last_id = "SELECT id, fact_id, vector FROM keys WHERE id", self._last[0] if self._last else 0
-        # The last key differs if the folder has been restored from a copy, which gives ids out again.
-        if removed != self._removed_keys or db.execute(f"{select} = ?", (last_id,)).fetchone() != self._last:
-            self._index, self._fact_ids, self._last, last_id = exact_index(self.dimension), [], None, 0
-        self._removed_keys = None  # until it is whole, so that an interrupted read starts over
-        cursor = db.execute(f"{select} > ? ORDER BY id", (last_id,))
-        while rows := cursor.fetchmany(_READ_AT_ONCE):
-            _, fact_ids, blobs = zip(*rows, strict=True)
-            self._index.add(as_vectors(blobs, self.dimension))
-            self._fact_ids += fact_ids
-            self._last = rows[-1]
-        self._removed_keys = removed
-
-    def search(self, db: sqlite3.Connection, queries: np.ndarray, k: int) -> list[dict[int, float]]:
-        """For each query, up to `k` distinct fact ids with their scores, best first."""
-        load_faiss()
-        with self._lock:
-            self._catch_up(db)
-            size = len(self._fact_ids)
-            if not size:
-                return [{} for _ in queries]
-            depth = min(k, size)  # asked for more than it has, FAISS fills up with the id -1
-            while True:
-                rows = zip(*self._index.search(queries, depth), strict=True)
-                found = [self._distinct(scores, positions, k) for scores, positions in rows]
-                if depth == size or all(len(facts) == k for facts in found):
-                    return found
-                depth = min(2 * depth, size)
-
-    def _distinct(self, scores: np.ndarray, positions: np.ndarray, k: int) -> dict[int, float]:
-        facts: dict[int, float] = {}
-        for score, position in zip(scores.tolist(), positions.tolist(), strict=True):
-            if len(facts) < k:
-                facts.setdefault(self._fact_ids[position], score)
-        return facts
+def score(db: sqlite3.Connection, codec: Codec, query: np.ndarray, keys: Iterable[int]) -> dict[int, float] | None:
+    """The keys' distinct facts with their scores, best first; None if one of the keys has died."""
+    rows = [db.execute("SELECT fact, vector FROM live_keys WHERE id = ?", (key,)).fetchone() for key in keys]
+    if not all(rows):
+        return None
+    scores = (codec.decode([blob for _, blob in rows]) * query).sum(1).tolist()
+    facts: dict[int, float] = {}
+    for negated, fact in sorted((-value, fact) for value, (fact, _) in zip(scores, rows, strict=True)):
+        facts.setdefault(fact, -negated)
+    return facts

@@ -1,80 +1,119 @@
-"""The SQLite file that holds a base's truth, and the reads from it."""
+"""Transactions on the SQLite file that holds a base's truth, alone or under a layer."""
 
-import json
+import os
 import sqlite3
-from collections.abc import Iterator, Sequence
+import threading
+from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from colmlm_hf.errors import CoLMLMError
-from colmlm_hf.knowledge.records import Record
+from colmlm_hf.knowledge.manifest import STORE
 
-KEY_TYPE = np.dtype("<f2")
-_WAIT_SECONDS = 60
+_WAIT_SECONDS = 600  # readers wait while a rewritten store is switched in
+FULL_DISK = "Free some disk space and try again; nothing stored is lost."
 _REMEDIES = {
     sqlite3.SQLITE_BUSY: "Another process is holding it; try again when that has finished.",
-    sqlite3.SQLITE_FULL: "Free some disk space and try again; nothing stored is lost.",
-    sqlite3.SQLITE_READONLY: "Copy the base to a folder that you can write to.",
+    sqlite3.SQLITE_FULL: FULL_DISK,
+    sqlite3.SQLITE_IOERR: f"The disk may be full. {FULL_DISK}",
+    sqlite3.SQLITE_READONLY: "Make it writable, or keep changes in a layer (--layer).",
 }
 
+# A layer has the tables of a base, and carries on its ids. These views take the tables' names, so that one query
+# reads either; writes name `main`.
+_LAYERED = "".join(
+    f"CREATE TEMP VIEW {table} AS SELECT * FROM base.{table} {shown} UNION ALL SELECT * FROM main.{table};"
+    for table, shown in {
+        "documents": "WHERE number NOT IN (SELECT number FROM main.hidden)",
+        "facts": "WHERE document NOT IN (SELECT number FROM main.hidden)",
+        "keys": "WHERE id NOT IN (SELECT id FROM main.dead_keys)",
+        "live_keys": "WHERE id NOT IN (SELECT id FROM main.dead_keys)",
+        **dict.fromkeys(("texts", "dead_keys", "segments", "folders", "probes"), ""),
+    }.items()
+)
 
-@contextmanager
-def transaction(path: Path, mode: str = "read") -> Iterator[sqlite3.Connection]:
-    """One transaction on a connection of its own, so that threads and forked processes share no SQLite state.
+# A process has one transaction on a file at a time. SQLite's lock is the process's, so threads whose reads overlap
+# would keep it for ever and starve writers, and a child forked inside a transaction would believe that it held it.
+_turns: dict[str, threading.RLock] = {}
+_registry = threading.Lock()
 
-    `mode` is "read", "write", "create", or "immutable" for a file that nothing may touch, not even with a lock.
-    """
-    # A reader opens the file for writing where it can, since it may have to roll back a killed writer's journal.
-    query = {"immutable": "mode=ro&immutable=1", "create": "mode=rwc"}.get(mode, "mode=rw")
-    uri = f"{path.absolute().as_uri()}?{query}"
-    try:
-        with closing(sqlite3.connect(uri, uri=True, timeout=_WAIT_SECONDS, isolation_level=None)) as db:
-            if mode in ("write", "create"):
-                db.executescript("PRAGMA foreign_keys = ON; PRAGMA secure_delete = ON; BEGIN IMMEDIATE")
-            else:
-                db.execute("BEGIN")
+
+def _before_fork() -> None:
+    _registry.acquire()
+    for turn in _turns.values():
+        turn.acquire()
+
+
+def _in_parent() -> None:
+    for turn in _turns.values():
+        turn.release()
+    _registry.release()
+
+
+def _in_child() -> None:
+    _turns.clear()
+    _registry.release()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_before_fork, after_in_parent=_in_parent, after_in_child=_in_child)
+
+
+def turn_at(path: Path) -> threading.RLock:
+    name = os.path.realpath(path)
+    if name not in _turns:
+        with _registry:
+            _turns.setdefault(name, threading.RLock())
+    return _turns[name]
+
+
+@dataclass(frozen=True)
+class Store:
+    """`access` is SQLite's for the base's own file. Readers ask for "rw", to roll back a killed writer's journal."""
+
+    folder: Path
+    access: str = "rw"
+    layer: Path | None = None
+
+    @property
+    def own(self) -> Path:
+        """The folder that changes go to."""
+        return self.layer or self.folder
+
+    @contextmanager
+    def connection(self) -> Iterator[sqlite3.Connection]:
+        """A connection of its own, so that threads and forked processes share no SQLite state."""
+        base, path = f"{(self.folder / STORE).as_uri()}?mode={self.access}", self.own / STORE
+        uri = f"{path.as_uri()}?mode=rw" if self.layer else base
+        try:
+            with turn_at(path), closing(sqlite3.connect(uri, _WAIT_SECONDS, isolation_level=None, uri=True)) as db:
+                if self.layer:
+                    db.execute("ATTACH ? AS base", (base,))
+                    db.executescript(_LAYERED)
+                yield db
+        except sqlite3.DatabaseError as error:
+            code = getattr(error, "sqlite_errorcode", 0) & 0xFF
+            remedy = _REMEDIES.get(code, "Restore the base from a copy, or index its documents again.")
+            raise CoLMLMError(f"Cannot use {path}: {error}. {remedy}") from error
+
+    @contextmanager
+    def reading(self) -> Iterator[sqlite3.Connection]:
+        """Keep it short: a writer waits for it."""
+        with self.connection() as db:
+            db.execute("BEGIN")
             yield db
+
+    @contextmanager
+    def writing(self) -> Iterator[sqlite3.Connection]:
+        # A rollback journal and not a write-ahead log: it is gone when the commit returns, with the old text in it.
+        with self.connection() as db:
+            db.executescript("PRAGMA secure_delete = ON; PRAGMA synchronous = EXTRA; BEGIN IMMEDIATE")
+            yield db
+            db.execute("UPDATE main.state SET stamp = hex(randomblob(16))")
             db.commit()
-    except sqlite3.DatabaseError as error:
-        code = getattr(error, "sqlite_errorcode", 0) & 0xFF
-        remedy = _REMEDIES.get(code, "Restore the base from a copy, or index its documents again.")
-        raise CoLMLMError(f"Cannot use {path}: {error}. {remedy}") from error
 
 
-def as_vectors(blobs: Sequence[bytes], dimension: int) -> np.ndarray:
-    vectors = np.frombuffer(b"".join(blobs), dtype=KEY_TYPE)
-    if vectors.size != len(blobs) * dimension or not np.isfinite(vectors).all():
-        raise CoLMLMError("The base holds damaged keys. Restore it from a copy, or index its documents again.")
-    return vectors.reshape(len(blobs), dimension).astype(np.float32)
-
-
-def select_facts(db: sqlite3.Connection, clauses: str, *parameters: Any) -> Iterator[Record]:
-    """The citations of the facts that `clauses`, from WHERE onwards, select."""
-    rows = db.execute(
-        f"""SELECT id, value, document_id, start, end, sentence_start, sentence_end, edited,
-                   EXISTS (SELECT 1 FROM facts AS other WHERE other.document_id = facts.document_id AND other.edited
-                           AND other.start < facts.sentence_end AND other.end > facts.sentence_start)
-            FROM facts {clauses}""",
-        parameters,
-    )
-    loaded = None
-    for fact_id, value, document_id, start, end, first, last, edited, sentence_edited in rows:
-        if document_id != loaded:
-            loaded = document_id
-            query = "SELECT title, text, metadata FROM documents WHERE id = ?"
-            title, text, metadata = db.execute(query, (document_id,)).fetchone()
-        yield Record(
-            fact_id=fact_id,
-            value=value,
-            document_id=document_id,
-            title=title,
-            sentence=text[first:last],
-            start=start,
-            end=end,
-            metadata=json.loads(metadata),
-            edited=bool(edited),
-            sentence_edited=bool(sentence_edited),
-        )
+def state(db: sqlite3.Connection, column: str) -> Any:
+    return db.execute(f"SELECT {column} FROM main.state").fetchone()[0]

@@ -1,88 +1,74 @@
-"""The schema of a base's SQLite file, and the writes to it. Each function runs inside its caller's transaction."""
+"""Storing and removing documents. Each function runs inside its caller's transaction."""
 
 import json
+import re
 import sqlite3
-from collections.abc import Sequence
+from bisect import bisect_left
+from collections.abc import Iterable, Iterator
+from itertools import count
+from typing import Any
 
-import numpy as np
-
-from colmlm_hf.corpus.documents import Document
+from colmlm_hf.corpus.outline import Outline
 from colmlm_hf.corpus.sentences import Sentences
-from colmlm_hf.errors import CoLMLMError
-from colmlm_hf.knowledge.store import KEY_TYPE
-
-# AUTOINCREMENT, because neither a fact's id nor a key's is ever given out twice.
-_SCHEMA = (
-    """CREATE TABLE documents (
-        id TEXT PRIMARY KEY, title TEXT NOT NULL, text TEXT NOT NULL, metadata TEXT NOT NULL, source_hash TEXT NOT NULL,
-        file_id TEXT, changes INTEGER NOT NULL DEFAULT 0)""",
-    """CREATE TABLE facts (
-        id INTEGER PRIMARY KEY AUTOINCREMENT, document_id TEXT NOT NULL REFERENCES documents ON DELETE CASCADE,
-        start INTEGER NOT NULL, end INTEGER NOT NULL, value TEXT NOT NULL,
-        sentence_start INTEGER NOT NULL, sentence_end INTEGER NOT NULL, edited INTEGER NOT NULL)""",
-    "CREATE INDEX facts_of_document ON facts (document_id, edited)",
-    """CREATE TABLE keys (
-        id INTEGER PRIMARY KEY AUTOINCREMENT, fact_id INTEGER NOT NULL REFERENCES facts ON DELETE CASCADE,
-        vector BLOB NOT NULL)""",
-    "CREATE INDEX keys_of_fact ON keys (fact_id)",
-    "CREATE TABLE probes (text TEXT PRIMARY KEY, vector BLOB NOT NULL)",
-    "CREATE TABLE counters (removed_keys INTEGER NOT NULL)",
-    "INSERT INTO counters VALUES (0)",
-    "CREATE TRIGGER count_removal AFTER DELETE ON keys BEGIN UPDATE counters SET removed_keys = removed_keys + 1; END",
-)
+from colmlm_hf.knowledge.rows import StoredDocument, digest
+from colmlm_hf.knowledge.store import state
 
 
-def check_keys(keys: np.ndarray) -> np.ndarray:
-    if not np.isfinite(keys).all():
-        raise CoLMLMError(
-            "The model made a key that is not finite, so it was not stored. Load the model in float32, "
-            "or use a checkpoint from before its training diverged."
-        )
-    return keys.astype(KEY_TYPE)
+def _zero(db: sqlite3.Connection, table: str, column: str, row: int) -> None:
+    with db.blobopen(table, column, row, name="main") as blob:
+        size = blob.__len__()
+        blob.write(bytes(size))
+    db.execute("UPDATE main.state SET zeroed_bytes = zeroed_bytes + ?", (size,))
 
 
-def create_tables(db: sqlite3.Connection, probes: Sequence[str], keys: np.ndarray) -> None:
-    for statement in _SCHEMA:
-        db.execute(statement)
-    db.executemany("INSERT INTO probes VALUES (?, ?)", zip(probes, map(bytes, check_keys(keys)), strict=True))
+def remove_document(db: sqlite3.Connection, number: int, keep_keys_of: Iterable[int | None] = ()) -> int:
+    """Erase a document, or hide it if it lies under this layer. Returns how many facts it had."""
+    facts = {fact for (fact,) in db.execute("SELECT id FROM facts WHERE document = ?", (number,))}
+    for fact in facts.difference(keep_keys_of):
+        for (key,) in db.execute("SELECT id FROM keys WHERE fact = ?", (fact,)).fetchall():
+            db.execute("INSERT INTO main.dead_keys VALUES (?)", (key,))
+            if db.execute("DELETE FROM main.keys WHERE id = ?", (key,)).rowcount:
+                _zero(db, "vectors", "vector", key)
+    if db.execute("DELETE FROM main.documents WHERE number = ?", (number,)).rowcount:
+        db.execute("DELETE FROM main.facts WHERE document = ?", (number,))
+        _zero(db, "texts", "label", number)
+        _zero(db, "texts", "text", number)
+    else:
+        db.execute("INSERT INTO main.hidden VALUES (?)", (number,))
+    return len(facts)
 
 
-def _insert_facts(
-    db: sqlite3.Connection, document: Document, keys: np.ndarray, identities: Sequence[tuple[int | None, bool]]
-) -> None:
-    sentences = Sentences(document.text)
-    for fact, key, (fact_id, edited) in zip(document.facts or (), check_keys(keys), identities, strict=True):
-        span = fact.start, fact.end
-        row = fact_id, document.id, *span, document.text[fact.start : fact.end], *sentences.around(*span), edited
-        fact_id = db.execute("INSERT INTO facts VALUES (?, ?, ?, ?, ?, ?, ?, ?)", row).lastrowid
-        db.execute("INSERT INTO keys (fact_id, vector) VALUES (?, ?)", (fact_id, key.tobytes()))
+def _places(document: StoredDocument) -> Iterator[tuple[Any, ...]]:
+    """What each fact's citation shows: its sentence, whether that has an edit, its heading and its page."""
+    sentences, outline = Sentences(document.text), Outline(document.text)
+    edited = [fact.start for fact in document.facts if fact.edited]
+    breaks = [match.start() for match in re.finditer("\f", document.text)]
+    for fact in document.facts:
+        first, last = sentences.around(fact.start, fact.end)
+        headings = outline.above(fact.start)
+        heading = (headings[-1].text_start, headings[-1].end) if headings else (None, None)
+        page = bisect_left(breaks, fact.start) + 1 if "pages" in document.metadata else None
+        yield first, last, bisect_left(edited, first) < bisect_left(edited, last), *heading, page
 
 
-def put_document(db: sqlite3.Connection, document: Document, source_hash: str, keys: np.ndarray) -> None:
-    """Store a document with new facts, in place of any with its id."""
-    delete_document(db, document.id)
-    row = document.id, document.title, document.text, json.dumps(document.metadata), source_hash, document.file_id
-    db.execute("INSERT INTO documents VALUES (?, ?, ?, ?, ?, ?, 0)", row)
-    _insert_facts(db, document, keys, [(None, False)] * len(keys))
-
-
-def update_source(db: sqlite3.Connection, document: Document) -> None:
-    """Store the metadata and the file of a document whose content is unchanged."""
-    row = json.dumps(document.metadata), document.file_id, document.id
-    db.execute("UPDATE documents SET metadata = ?, file_id = ? WHERE id = ?", row)
-
-
-def rewrite_document(
-    db: sqlite3.Connection, document: Document, identities: Sequence[tuple[int, bool]], keys: np.ndarray
-) -> None:
-    """Store a changed text with new keys. `identities` are the (fact id, edited) of its remaining facts."""
-    db.execute("UPDATE documents SET text = ?, changes = changes + 1 WHERE id = ?", (document.text, document.id))
-    db.execute("DELETE FROM facts WHERE document_id = ?", (document.id,))
-    _insert_facts(db, document, keys, identities)
-
-
-def delete_document(db: sqlite3.Connection, document_id: str) -> int:
-    """Returns how many facts it had."""
-    count = db.execute("DELETE FROM facts WHERE document_id = ?", (document_id,)).rowcount
-    db.execute("DELETE FROM documents WHERE id = ?", (document_id,))
-    return count
+def put_document(db: sqlite3.Connection, document: StoredDocument) -> None:
+    """Store a document in place of the row that it came from, and give its new facts their ids."""
+    if document.number is not None:
+        remove_document(db, document.number, [fact.id for fact in document.facts if fact.keys is None])
+    number = document.number = state(db, "last_document") + 1
+    fact_ids, key_ids = count(state(db, "last_fact") + 1), count(state(db, "last_key") + 1)
+    label = json.dumps([document.id, document.title, document.metadata], ensure_ascii=False)
+    texts = label.encode(errors="backslashreplace"), document.text.encode()
+    db.execute("INSERT INTO main.texts VALUES (?, ?, ?)", (number, *texts))
+    row = number, digest(document.id), document.source, document.source_hash, document.changed
+    db.execute("INSERT INTO main.documents VALUES (?, ?, ?, ?, ?)", row)
+    facts, keys = [], []
+    for fact, place in zip(document.facts, _places(document), strict=True):
+        fact.id = fact.id or next(fact_ids)
+        facts.append((fact.id, number, fact.start, fact.end, fact.edited, *(fact.read or (None, None)), *place))
+        keys += [(next(key_ids), fact.id, blob) for blob in fact.keys or ()]
+    db.executemany(f"INSERT INTO main.facts VALUES ({', '.join('?' * 13)})", facts)
+    db.executemany("INSERT INTO main.keys VALUES (?, ?)", [(key, fact) for key, fact, _ in keys])
+    db.executemany("INSERT INTO main.vectors VALUES (?, ?)", [(key, blob) for key, _, blob in keys])
+    counters = number, next(fact_ids) - 1, next(key_ids) - 1
+    db.execute("UPDATE main.state SET last_document = ?, last_fact = ?, last_key = ?", counters)

@@ -6,7 +6,6 @@ from weakref import WeakKeyDictionary
 from transformers.utils import logging
 
 from colmlm_hf.errors import CoLMLMError, from_package
-from colmlm_hf.knowledge.manifest import ADAPTER
 from colmlm_hf.knowledge.reader import KnowledgeBaseReader
 from colmlm_hf.modeling.config import PAPER_THRESHOLD
 from colmlm_hf.modeling.keys import KeyRecipe
@@ -48,14 +47,16 @@ def _older_starter(model: Any, base: KnowledgeBaseReader) -> Any:
     if not (model.config.is_starter and base.manifest.starter) or model.config.key_space == base.manifest.key_space:
         return None
     loading = from_package("modeling.loading", "A base that was made by an earlier starter")
-    own, _ = loading.load_model(base.folder / ADAPTER, device=str(model.device), dtype=model.dtype)
+    own, _ = loading.load_model(base._adapter, device=str(model.device), dtype=model.dtype)
     logger.warning(f"The base at {base.folder} was made by another version of the starter, which answers for it.")
     return own
 
 
 def _check(model: Any, base: KnowledgeBaseReader) -> None:
     config, manifest, recipe = model.config, base.manifest, recipe_of(base)
-    remedy = "Use the base's own model (`kb.load_model()`, or no --model), or index the documents again with this one."
+    remedy = (
+        "Use the base's own model (`kb.load_model()`, or no --model), or move the base to this one with `kb rekey`."
+    )
     same = config.key_space == manifest.key_space
     related = same or manifest.key_space in config.earlier_key_spaces
     fits = manifest.dimension == recipe.dimension(config.text_config.hidden_size) and manifest.method == config.method

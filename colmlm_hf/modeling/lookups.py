@@ -36,8 +36,8 @@ _POSITIONAL = (
 
 def _prepare(model: Any, knowledge_base: Any, threshold: float | None) -> tuple[Any, KnowledgeBaseReader, float]:
     base = as_base(knowledge_base)
-    model = model_for(model, base)
     base._check_not_empty()
+    model = model_for(model, base)
     return model, base, default_threshold(model, base) if threshold is None else check_threshold(threshold)
 
 
@@ -93,7 +93,7 @@ class LookupMixin(GenerationMixin):
         if not questions:
             return []
         found = base._search(question_queries(model, base.tokenizer, recipe_of(base), questions), k=1)
-        lookups = [lookup_record(best, threshold) for (best,) in found]
+        lookups = [lookup_record(best, threshold) for best in found]
         return [
             Record(question=question, answer=lookup.value, lookups=[Record(lookup, used=lookup.hit)])
             for question, lookup in zip(questions, lookups, strict=True)

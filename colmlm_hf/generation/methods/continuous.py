@@ -35,7 +35,7 @@ class ContinuousQuery:
         """For each state and the visible ids before it: the lookup, and what to splice, which a miss leaves empty."""
         texts = [decode(self.tokenizer, context[-_CONTEXT_TOKENS:]) for context in contexts]
         found = self._base._search(self._make_queries(states, texts), k=1)
-        lookups = [lookup_record(best, self._threshold) for (best,) in found]
+        lookups = [lookup_record(best, self._threshold) for best in found]
         return [(lookup, self._splice(lookup, text)) for lookup, text in zip(lookups, texts, strict=True)]
 
     def _splice(self, lookup: Record, context: str) -> list[int]:

@@ -1,0 +1,131 @@
+"""What has to go from one document, for a subject's fact or for a person."""
+
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from colmlm_hf.annotation.quantities import DATE, NUMBER
+from colmlm_hf.indexing.forgetting.names import Name, name_of, occurrences
+from colmlm_hf.indexing.forgetting.owners import Reading
+from colmlm_hf.indexing.forgetting.spellings import phrases, probes_of, words_of
+from colmlm_hf.indexing.rewriting import Change, changed_text, merged, rewritten
+from colmlm_hf.knowledge.rows import StoredDocument
+
+IsMarked = Callable[[str], bool]  # whether a probe is among the marks of the value
+_SHORT_YEAR = re.compile(r"(?<!\w)['’]\d\d\b")
+_ADDRESS = re.compile(r"""[^\s"'<>()\[\],;]*[@/_][^\s"'<>()\[\],;]*\w""")
+
+
+class Findings(NamedTuple):
+    cuts: list[Change]  # in the text
+    spared: list[Change]  # the same value, said of someone else
+    scrub: Callable[[str], str] | None  # for the title, the id and the metadata
+
+
+NOTHING = Findings([], [], None)
+
+
+def value_places(text: str, is_marked: IsMarked, wholes: list[tuple[int, int]]) -> list[Change]:
+    """Where `text` has the value. `wholes` are names and spans, which may also be short or long for it."""
+    wholes = wholes + [match.span() for pattern in (DATE, NUMBER, _SHORT_YEAR) for match in pattern.finditer(text)]
+    places = [Change(start, end) for start, end, form in phrases(text) if is_marked(f"full {form}")]
+    places += [Change(start, end) for start, end in set(wholes) if any(map(is_marked, probes_of(text[start:end])))]
+    return merged(places)
+
+
+def _whole_span(document: StoredDocument, reading: Reading, place: Change) -> Change:
+    """With the rest of its span, such as the region after a town, unless that lists other things or names someone."""
+    for fact in document.facts:
+        if fact.start < place.end and place.start < fact.end:
+            rest = [
+                one for one in reading.between(fact.start, fact.end) if one.end <= place.start or one.start >= place.end
+            ]
+            if not any(len(one.who) > 1 for one in rest) and " and " not in document.text[fact.start : fact.end]:
+                place = Change(min(place.start, fact.start), max(place.end, fact.end))
+    return place
+
+
+def fact_copies(document: StoredDocument, subject: Name, is_marked: IsMarked) -> Findings:
+    text, reading = document.text, Reading(document.text, document.title, subject)
+    is_about = reading.title == subject or name_of(document.id)[-len(subject) :] == subject
+    named = [one for one in reading.mentions if one.who == subject]
+    if not is_about and not named:
+        return NOTHING
+    wholes = [(one.start, one.end) for one in reading.mentions if one.words and one.who != subject]
+    wholes += [(fact.start, fact.end) for fact in document.facts]
+    places = [
+        place
+        for place in value_places(text, is_marked, wholes)
+        if not any(one.start <= place.start and place.end <= one.end for one in named)
+    ]
+    cuts, spared = [], []
+    for place in places:
+        owners = reading.owners(place.start, place.end)
+        own = [one for one in owners.mentions if one.who == subject]
+        if subject not in owners.who:
+            spared.append(place)
+        elif own and len(owners.mentions) > len(own) and not is_about:  # the others keep the value that they share
+            cuts += [Change(one.start, one.end) for one in own]
+        else:
+            cuts.append(_whole_span(document, reading, place))
+    # In a text about the value, "She designed the viaduct" says who designed it without the name.
+    if not is_about and value_places(document.title, is_marked, []):
+        for one in named:
+            first, last = reading.sentence(one.start)
+            if (
+                not any(first <= place.start < last for place in places)
+                and reading.title in reading.owners(one.start, one.end).who
+            ):
+                cuts.append(Change(one.start, one.end))
+
+    def scrub(label: str) -> str:
+        own = list(occurrences(label, words_of(label), subject))
+        found = value_places(label, is_marked, [(0, len(label))])
+        return changed_text(label, [one for one in found if not any(a <= one.start and one.end <= b for a, b in own)])
+
+    return Findings(merged(cuts), spared, scrub if is_about else None)
+
+
+def _name_places(text: str, subject: Name) -> Iterator[Change]:
+    """The name however it is written, with the whole of any address or path that it is in."""
+    addresses = [match.span() for match in _ADDRESS.finditer(text)] if len(text) < 2000 or "@" in text else []
+    for start, end in occurrences(text, words_of(text), subject):
+        whole = next(((a, b) for a, b in addresses if a <= start and end <= b and "@" in text[a:b]), (start, end))
+        yield Change(*whole)
+
+
+def is_titled_after(document: StoredDocument, subject: Name) -> bool:
+    """The title is the name, with at most a note in brackets."""
+    return sorted(name_of(document.title.partition("(")[0])) == sorted(subject)
+
+
+def person_mentions(document: StoredDocument, subject: Name) -> Findings:
+    """The name, its short forms, and the spans that are said of that person alone."""
+    text, reading = document.text, Reading(document.text, document.title, subject)
+    cuts = list(_name_places(text, subject))
+    if named := [one for one in reading.mentions if one.who == subject and not one.guessed]:
+        cuts += [Change(one.start, one.end) for one in named]
+        for fact in document.facts:
+            others = [one for one in reading.between(fact.start, fact.end) if one.who != subject]
+            acting = any(len(one.who) > 1 and reading.acts(one) for one in others)
+            if not acting and reading.owners(fact.start, fact.end).who == {subject}:
+                cuts.append(Change(fact.start, fact.end))
+    return Findings(merged(cuts), [], lambda label: changed_text(label, _name_places(label, subject)))
+
+
+def _scrubbed(value: Any, scrub: Callable[[str], str]) -> Any:
+    if isinstance(value, dict):
+        return {scrub(name): _scrubbed(item, scrub) for name, item in value.items()}
+    if isinstance(value, list):
+        return [_scrubbed(item, scrub) for item in value]
+    return scrub(value) if isinstance(value, str) else value
+
+
+def erased(document: StoredDocument, findings: Findings, alias: Callable[[str], str]) -> StoredDocument:
+    """The document without what was found. An id that gives it away is replaced by its `alias`."""
+    scrub = findings.scrub or str
+    title = scrub(document.title)
+    result = rewritten(document, findings.cuts, title if title != document.title else None)
+    result.metadata = _scrubbed(document.metadata, scrub)
+    return result if scrub(document.id) == document.id else replace(result, id=alias(document.id))

@@ -1,0 +1,74 @@
+"""Computing a base's keys again, for the facts that lack one or for another model."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from colmlm_hf.annotation.rules import find_spans
+from colmlm_hf.indexing.encoder import KeyEncoder
+from colmlm_hf.indexing.rewriting import GAP
+from colmlm_hf.knowledge import compaction, copying
+from colmlm_hf.knowledge.codec import Codec
+from colmlm_hf.knowledge.rows import StoredDocument, StoredFact, read_document
+from colmlm_hf.knowledge.schema import inheritance
+from colmlm_hf.knowledge.store import state
+from colmlm_hf.knowledge.writer import Writer
+
+_DOCUMENTS_AT_ONCE = 32
+
+
+def fill_in(writer: Writer, encoder: KeyEncoder, progress: copying.Progress | None) -> int:
+    """Give keys to the facts that have none, and return how many those were."""
+    with writer.store.reading() as db:
+        rows = db.execute("SELECT document, count(*) FROM facts WHERE read_end IS NULL GROUP BY document").fetchall()
+    for first in range(0, len(rows), _DOCUMENTS_AT_ONCE):
+        with writer.store.reading() as db:
+            documents = [read_document(db, number) for number, _ in rows[first : first + _DOCUMENTS_AT_ONCE]]
+        encoder.renew(documents, writer.codec)
+        writer.change(documents)
+        compaction.seal(writer)
+        if progress:
+            progress(first + len(documents), len(rows))
+    return sum(count for _, count in rows)
+
+
+def _respanned(document: StoredDocument) -> list[StoredFact]:
+    """New spans around the corrections. A span that is found again keeps its fact's id."""
+    known = {(fact.start, fact.end): fact for fact in document.facts}
+    edited = [fact for fact in document.facts if fact.edited]
+    facts = [
+        known.get((start, end)) or StoredFact(start, end)
+        for start, end in find_spans(document.text, document.title)
+        if GAP not in document.text[start:end] and not any(start < one.end and one.start < end for one in edited)
+    ]
+    return sorted(facts + edited, key=lambda fact: fact.start)
+
+
+def draft_for(
+    source: Writer, folder: Path, model: Any, tokenizer: Any, respan: bool, progress: copying.Progress | None
+) -> Writer:
+    """All of the source's documents with `model`'s keys. An earlier draft of the same job is carried on."""
+    from colmlm_hf.indexing.creating import recipe_for, start_base
+    from colmlm_hf.indexing.keys import missing_keys
+
+    # A base with the paper's keys keeps that recipe; any other follows the model.
+    name = "paper" if source.manifest.key_recipe["name"] == "paper" else None
+    recipe = recipe_for(model, name)
+    with source.store.reading() as db:
+        job, inherited = ["rekey", state(db, "stamp"), model.config.key_space, respan], inheritance(db)
+    draft = copying.resume(folder, job) or start_base(folder, model, tokenizer, name, inherited, job)
+    keys = partial(missing_keys, model, tokenizer, recipe)
+    copying.copy_documents(
+        source.store, draft, partial(_renew, keys, draft.codec, respan), progress, copying.count_documents(draft.store)
+    )
+    return draft
+
+
+def _renew(keys_of: Callable[..., Any], codec: Codec, respan: bool, documents: list[StoredDocument]) -> None:
+    for document in documents:
+        document.facts = [replace(fact, read=None) for fact in (_respanned(document) if respan else document.facts)]
+    for document, (keys, reads) in zip(documents, keys_of(documents), strict=True):
+        for fact, blob, read in zip(document.facts, codec.encode(keys), reads, strict=True):
+            fact.keys, fact.read = [blob], read
