@@ -38,13 +38,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("documents", type=Path)
     parser.add_argument("--limit", type=int, help="take only the first so many documents")
+    parser.add_argument("--keep", type=Path, help="keep the base in this new folder")
     arguments = parser.parse_args()
     documents = read_documents([arguments.documents])[: arguments.limit]
     model, tokenizer = load_starter(device="auto", dtype="auto")
     indexing = bare = 0.0
     tokens = 0
     with tempfile.TemporaryDirectory() as folder:
-        base = KnowledgeBase.create(folder, model, tokenizer)
+        base = KnowledgeBase.create(arguments.keep or folder, model, tokenizer)
         for first in range(0, len(documents), PART):
             part = documents[first : first + PART]
             passages = [one for row in part for one in passages_of(model, tokenizer, recipe_of(base), to_store(row))]

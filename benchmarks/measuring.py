@@ -40,3 +40,9 @@ def run_colmlm(saved: Path, *arguments: Any) -> tuple[list[dict[str, Any]], dict
         )
     rows, cost = json.loads(saved.read_bytes())
     return rows, cost
+
+
+def peak_gb() -> float:
+    """This process's largest resident size, with mapped files. Not `getrusage`, which starts from its parent's."""
+    (line,) = [line for line in Path("/proc/self/status").read_text().splitlines() if line.startswith("VmHWM")]
+    return round(int(line.split()[1]) * 1024 / 1e9, 2)

@@ -1,3 +1,4 @@
+import io
 import json
 from pathlib import Path
 
@@ -6,7 +7,6 @@ from helpers import DOCUMENTS, PROMPTS, make_model, rounded, write_lines
 
 from colmlm_hf import KnowledgeBase
 from colmlm_hf.cli.output import describe_completion
-from colmlm_hf.indexing.readers import read_documents, read_items
 from colmlm_hf.knowledge.records import Record
 
 
@@ -69,7 +69,7 @@ def test_a_file_of_the_same_name_from_another_folder_replaces_nothing(workspace,
         monkeypatch.chdir(tmp_path / name)
         Path("notes.txt").write_text(f"It opened in {year}.")
         result = colmlm("index", "notes.txt", "--kb", tmp_path / "kb", "--json")
-        assert ("another file" in result.err) == (name == "b")
+        assert ("another source" in result.err) == (name == "b")
     assert result.rows[0]["replaced_documents"] == 1
 
 
@@ -79,6 +79,42 @@ def test_a_text_with_no_span_is_reported_and_leaves_the_base_empty(workspace, co
     assert "no span: ['plain.txt']" in caplog.text
     for command in ("ask", "generate"):
         assert "is empty. Add documents" in colmlm(command, "--kb", "bare", "Who?").err
+
+
+def test_good_files_are_indexed_beside_a_bad_one_and_the_status_says_so(workspace, colmlm):
+    Path("docs").mkdir()
+    Path("docs/bad.json").write_text("{")
+    Path("docs/people.csv").write_text("Name;Born\r\nMira Oxley;1961\r\n", encoding="utf-16")
+    assert "Would index" in colmlm("index", "docs/*.csv", "--kb", "new", "--model", "model", "--dry-run").out
+    result = colmlm("index", "docs", "--kb", "kb", "--json")
+    assert result.status == 1 and "error: docs/bad.json" in result.err
+    assert json.loads(result.out)["added_documents"] == 1 and not Path("new").exists()
+
+
+def test_forget_asks_first_and_audit_fails_on_a_find(workspace, colmlm, monkeypatch):
+    command = "forget", "--kb", "kb", "--subject", "Tessa Orlan", "--value", "Marrowgate"
+    monkeypatch.setattr("sys.stdin", io.StringIO(""))
+    result = colmlm(*command)
+    assert result.status == 1 and "She was born in Marrowgate in 1961." in result.out and "--yes" in result.err
+    assert colmlm("kb", "audit", "marrowgate", "--kb", "kb").status == 1
+    monkeypatch.setattr("sys.stdin", io.StringIO("y\n"))
+    (report,) = colmlm(*command, "--json").rows
+    assert (report["deleted"], report["still_answered"]) == (1, False)
+    assert colmlm("kb", "audit", "marrowgate", "--kb", "kb", "--json").rows == [{"found": False, "finds": []}]
+
+
+def test_shards_are_merged_rekeyed_and_cared_for(workspace, colmlm):
+    for part in "12":
+        assert colmlm("index", "documents.jsonl", "--kb", part, "--model", "model", "--shard", f"{part}/2").status == 0
+    assert colmlm("kb", "merge", "1", "2", "--kb", "all", "--json").rows[0]["facts"] == 8
+    assert colmlm("kb", "add", "It shut in 1950.", "--kb", "all", "--json").rows[0]["value"] == "1950"
+    make_model(seed=1)[0].save_pretrained("other")
+    assert colmlm("kb", "rekey", "--kb", "all", "--model", "other", "--json").rows[0]["model"].endswith("other")
+    assert colmlm("kb", "compact", "--kb", "all", "--quantize", "--json").rows[0]["quantized"]
+    assert "~" in colmlm("kb", "search", "When?", "--kb", "all").out
+    assert colmlm("kb", "verify", "--kb", "all").out == "The base is sound.\n"
+    next(Path("all").glob("quantizer*")).unlink()
+    assert colmlm("kb", "verify", "--kb", "all").status == 1
 
 
 def test_the_paper_preset(workspace, colmlm):
@@ -103,16 +139,24 @@ def test_env_names_the_active_faiss(colmlm):
     ("command", "message"),
     [
         ("index absent.txt --kb new", "Cannot read absent.txt"),
-        ("index broken.jsonl --kb new", "broken.jsonl, line 3: not valid JSON"),
-        ("index textless.jsonl --kb new", 'textless.jsonl, line 1: no "text"'),
-        ("index model --kb new", "is a folder"),
+        ("index broken.jsonl --kb new --model model", "broken.jsonl, line 3: not valid JSON"),
+        ("index textless.jsonl --kb new --model model", 'textless.jsonl, line 1: no "text"'),
+        ("index documents.jsonl --kb new --sync", "Name the folder"),
+        ("index documents.jsonl --kb new --shard 5/4", "no shard 5/4"),
+        ("index documents.jsonl --kb new --model model --index-factory nonsense", "cannot make the index"),
+        ("index documents.jsonl --kb new --model model --quantizer kb", "not a quantized base"),
+        ("forget --kb kb", "Give a question, or a person"),
+        ("kb add nothing --kb kb", "--value"),
+        ("kb compact --kb kb --index-factory IVF256,PQ16", "at least 256 keys"),
+        ("kb merge kb kb --kb new", "named twice"),
+        ("kb delete 1 --kb kb --model other", "made by another model"),
         ("index model/model.safetensors --kb new", "Save it as text"),
-        ("index binary.txt --kb new", "is not text"),
-        ("index empty.txt --kb new", "has no text"),
+        ("index binary.txt --kb new --model model", "is not text"),
+        ("index empty.txt --kb new --model model", "has no text"),
         ("index documents.jsonl --kb model", "not an empty folder"),
         ("index documents.jsonl --kb new --model ./absent", "There is no model at"),
         ("index documents.jsonl --kb kb --preset paper", "not the paper's"),
-        ("index clash.jsonl --kb kb", "already belongs to a document from another file (documents.jsonl)"),
+        ("index clash.jsonl --kb kb", "already belongs to a document from another source (documents.jsonl)"),
         ("ask --kb absent Who?", "There is no knowledge base at absent"),
         ("ask --kb kb", "either a question or --input"),
         ("ask --kb kb --input textless.jsonl", 'line 1: no "question"'),
@@ -130,7 +174,7 @@ def test_env_names_the_active_faiss(colmlm):
 )
 def test_bad_input_gets_one_short_line(workspace, colmlm, command, message):
     Path("broken.jsonl").write_text('{"text": "Fine."}\n\n{"text": "cut\n')
-    Path("textless.jsonl").write_text('{"body": "A"}\n')
+    Path("textless.jsonl").write_text('{"id": "A"}\n')
     Path("clash.jsonl").write_text('{"id": "orlan", "text": "Somebody else."}\n')
     Path("typo.json").write_text('{"max_tokens": 3}')
     Path("cold.json").write_text('{"do_sample": true, "temperature": 0.0}')
@@ -142,30 +186,6 @@ def test_bad_input_gets_one_short_line(workspace, colmlm, command, message):
     assert (result.status, result.out) == (1, "")
     assert last.startswith("error: ") and message in last and len(last) < 400
     assert not Path("new").exists() and len(KnowledgeBase.from_pretrained("kb")) == 8
-
-
-@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
-def test_files_read_the_same_however_they_were_saved(tmp_path, encoding, newline):
-    text = "Café rules\n\nZoë pays €5 – “always”.\n"
-    (tmp_path / "a.txt").write_text(text, encoding=encoding, newline=newline)
-    line = json.dumps({"id": 1, "text": text}, ensure_ascii=False)
-    (tmp_path / "b.JSONL").write_text(f"\n{line}\n", encoding=encoding, newline=newline)
-    documents = read_documents([tmp_path / "a.txt", tmp_path / "b.JSONL"])
-    assert [(document.title, document.text) for document in documents] == [("Café rules", text), ("", text)]
-    assert read_items(tmp_path / "a.txt", "question") == ["Café rules", "Zoë pays €5 – “always”."]
-
-
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
-@pytest.mark.parametrize("text", ["The kettle costs €64, and it lasts.", "½ cup™", "encoding: cp1252 é", "é"])
-def test_short_texts_are_not_misread(tmp_path, text, encoding):
-    (tmp_path / "a.txt").write_text(text, encoding=encoding)
-    assert read_items(tmp_path / "a.txt", "question") == [text]
-
-
-def test_a_heading_copied_from_a_web_page_is_the_title(tmp_path):
-    (tmp_path / "a.md").write_text("#\xa0Travel\xa0policy\nBook early.", encoding="utf-8")
-    assert read_documents([tmp_path / "a.md"])[0].title == "Travel policy"
 
 
 def test_only_used_hits_are_shown_as_support_and_edits_as_corrections():

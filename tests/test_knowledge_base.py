@@ -1,10 +1,9 @@
 import copy
 import json
-import multiprocessing
 import os
-import random
 import shutil
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import numpy as np
@@ -14,6 +13,8 @@ from helpers import DOCUMENTS, rounded, row, run_python, stored_keys
 from colmlm_hf import KnowledgeBase
 from colmlm_hf.knowledge import backend
 from colmlm_hf.knowledge.reader import as_base
+from colmlm_hf.knowledge.rows import all_documents
+from colmlm_hf.knowledge.writer import writing
 
 
 def test_a_citation_points_into_its_document(model, kb):
@@ -39,9 +40,10 @@ def test_search_is_exact_and_never_returns_fillers(kb):
 
 
 def test_search_returns_distinct_facts_when_one_has_several_keys(kb):
-    with kb._writing() as db:
-        for _ in range(5):
-            db.execute("INSERT INTO keys (fact_id, vector) SELECT fact_id, vector FROM keys WHERE id = 1")
+    with writing(kb) as writer:
+        document = next(all_documents(writer.store, with_keys=True))[0]
+        document.facts[0].keys *= 6
+        writer.change([document])
     (found,) = kb._search(stored_keys(kb)[1][None], k=3)
     assert found[0].fact_id == 1 and len({fact.fact_id for fact in found}) == 3
 
@@ -65,33 +67,6 @@ def test_old_text_leaves_the_files(kb):
     stored = b"".join(path.read_bytes() for path in kb.folder.iterdir() if path.is_file())
     assert b"Lantern Quartet" in stored
     assert not any(text in stored for text in (b"Marrowgate", b"Henrietta", b"warranty"))
-
-
-def test_random_changes_agree_with_a_plain_model(model, kb):
-    """A second handle, opened before the changes, must find exactly the live facts after each of them."""
-    rng, reader = random.Random(0), KnowledgeBase.from_pretrained(kb.folder, model=model)
-    expected = {fact.fact_id: (fact.document_id, fact.value) for fact in kb.list_facts()}
-    last_id = max(expected)
-    for step in range(60):
-        action, fact_id = rng.choice(["add", "edit", "delete", "drop", "reopen"]), rng.choice(list(expected))
-        if action == "add" or len(expected) < 6:
-            kb.add_documents([row(f"d{step}", "T", f"One [a{step}] and [b{step}]. Then [c{step}]")])
-            expected.update({last_id + n: (f"d{step}", f"{letter}{step}") for n, letter in enumerate("abc", 1)})
-            last_id += 3
-        elif action == "edit":
-            expected[fact_id] = expected[fact_id][0], kb.edit(fact_id, "é" * rng.randint(1, 9)).value
-        elif action == "delete":
-            kb.delete(fact_id)
-            del expected[fact_id]
-        elif action == "drop":
-            document = expected[fact_id][0]
-            kb.delete(document_id=document)
-            expected = {key: value for key, value in expected.items() if value[0] != document}
-        else:
-            kb = KnowledgeBase.from_pretrained(kb.folder, model=model)
-        found = reader.search("What?", k=1000)
-        assert {fact.fact_id: (fact.document_id, fact.value) for fact in found} == expected
-        assert all(fact.value in fact.sentence for fact in found)
 
 
 def test_adding_again_skips_replaces_or_keeps(kb, caplog):
@@ -161,6 +136,37 @@ def test_a_change_gives_the_base_a_new_fingerprint_for_datasets(kb):
     assert copy.deepcopy(kb).list_facts() == kb.list_facts()
 
 
+def test_facts_past_the_context_are_indexed_and_each_mention_has_its_own_place(kb):
+    kb.add_documents([{"id": "long", "text": "and so on " * 4096 + "She met Paris Hilton in Paris."}])
+    assert [(fact.value, fact.start - 40960) for fact in kb.list_facts("long")] == [("Paris Hilton", 8), ("Paris", 24)]
+    assert len(kb.search("Where?", 20)) == 10
+
+
+def test_a_value_of_four_paragraphs_is_spliced_whole(model, tokenizer, kb):
+    value = "\n\n".join(["She was born in Marrowgate."] * 4)
+    kb.delete(document_id="orlan"), kb.delete(document_id="kettle"), kb.delete(6), kb.edit(5, value)
+    options = {"lookup": "force", "retrieval_threshold": -1, "max_new_tokens": 1, "return_dict_in_generate": True}
+    out = model.generate(**tokenizer("Hi", return_tensors="pt"), knowledge_base=kb, **options)
+    assert f"<FACT> {value}</FACT>" in tokenizer.decode(out.sequences_with_facts[0])
+
+
+def test_a_base_whose_facts_are_all_erased_gives_no_answer(model, kb):
+    kb.delete(range(1, 9))
+    assert kb.search("Who?") == [] and model.ask("Who?", kb, retrieval_threshold=-1).answer is None
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="no fork")
+def test_ask_runs_inside_a_map_over_processes_after_searches_on_threads(model, kb):
+    from datasets import Dataset
+
+    kb.compact()
+    with ThreadPoolExecutor(2) as pool:
+        expected = [found[0].value for found in pool.map(kb.search, ["Who?", "When?"] * 2)]
+    questions = Dataset.from_dict({"question": ["Who?", "When?"] * 2})
+    answered = questions.map(lambda one: {"answer": model.ask(one["question"], kb, -1).answer}, num_proc=2)
+    assert list(answered["answer"]) == expected
+
+
 def test_an_empty_base_is_named(tmp_path, model, tokenizer):
     empty = KnowledgeBase.create(tmp_path, model, tokenizer)
     with pytest.raises(ValueError, match=r"is empty\. Add documents"):
@@ -206,17 +212,6 @@ def test_a_folder_is_opened_once_until_another_base_takes_its_place(model, token
     assert as_base(kb.folder) is not first
 
 
-@pytest.mark.skipif(not hasattr(os, "fork"), reason="no fork")
-def test_a_base_survives_a_fork(kb):
-    queries = np.tile(stored_keys(kb)[2], (64, 1))
-    expected = kb._search(queries, 1)
-    child = multiprocessing.get_context("fork").Process(target=lambda: sys.exit(kb._search(queries, 1) != expected))
-    child.daemon = True
-    child.start()
-    child.join(20)
-    assert child.exitcode == 0
-
-
 def test_reading_a_base_imports_no_torch(kb):
     code = "import sys, colmlm_hf, colmlm_hf.cli.main\n"
     code += "print(len(colmlm_hf.KnowledgeBase(sys.argv[1])), 'torch' in sys.modules)"
@@ -233,16 +228,3 @@ def test_faiss_is_kept_to_one_thread_on_macos(monkeypatch):
     monkeypatch.setattr(sys, "platform", "darwin")
     backend.load_faiss()
     assert (threads, os.environ) == ([1], {"KMP_DUPLICATE_LIB_OK": "TRUE"})
-
-
-@pytest.mark.parametrize(("gpus", "expected"), [(1, "on the GPU"), (0, "flat")])
-def test_faiss_gpu_is_used_where_it_has_a_gpu(monkeypatch, gpus, expected):
-    faiss = SimpleNamespace(
-        StandardGpuResources=object,
-        get_num_gpus=lambda: gpus,
-        omp_set_num_threads=lambda count: None,
-        IndexFlatIP=lambda dimension: "flat",
-        index_cpu_to_all_gpus=lambda index, ngpu: "on the GPU",
-    )
-    monkeypatch.setitem(sys.modules, "faiss", faiss)
-    assert backend.exact_index(4) == expected

@@ -124,11 +124,17 @@ with pytest.raises(ValueError, match="'org/absent' is not a local folder and cou
 with pytest.raises(ValueError, match="knowledge base 'org/absent'"):
     KnowledgeBase.from_pretrained("org/absent")
 published = KnowledgeBase.from_pretrained("org/kb")
-for base in (published, KnowledgeBase.from_pretrained(published.folder)):
-    with pytest.raises(ValueError, match="read-only"):
-        base.delete(document_id="orlan")
+cached = {path: path.read_bytes() for path in published.folder.rglob("*") if path.is_file()}
+before = model.ask("Who?", "org/kb", -1).lookups[0].fact_id
+published.edit(before, "Port Ellery")
+assert KnowledgeBase.from_pretrained("org/kb").list_facts()[before - 1].value == "Port Ellery"
+assert KnowledgeBase.from_pretrained(published.layer).info().edited_facts == 1
 published.save_pretrained("copy")
 assert KnowledgeBase.from_pretrained("copy").delete(1) == 1
+for document in ("orlan", "viaduct", "kettle"):
+    published.delete(document_id=document)
+assert model.ask("Who?", "org/kb", -1).answer is None
+assert cached == {path: path.read_bytes() for path in published.folder.rglob("*") if path.is_file()}
 
 mine = KnowledgeBase.create("mine", model, AutoTokenizer.from_pretrained("org/colmlm-v0.1"))
 mine.add_documents([{"text": "It opened in 1907."}])
@@ -139,7 +145,7 @@ print(type(mine.load_model()[0]).__module__)
 
 def test_the_package_takes_a_remote_model_and_never_writes_to_a_hub_base(tmp_path, saved, hub):
     printed = run_python(USER, cwd=tmp_path, **hub).split()
-    assert printed == ["8", "1907", "org/colmlm-v0.1", COMMIT, "colmlm_hf.modeling.model"]
+    assert printed == ["0", "1907", "org/colmlm-v0.1", COMMIT, "colmlm_hf.modeling.model"]
 
 
 def test_remote_code_imports_only_what_a_stranger_has(tmp_path, saved):

@@ -15,12 +15,13 @@ from colmlm_hf.resources import STARTER
 
 
 @pytest.mark.starter
-def test_the_demo_cites_and_follows_an_edit_and_a_deletion(colmlm):
+def test_the_demo_cites_and_follows_an_edit_and_an_erasure(colmlm):
     rows = colmlm("demo", "--json", "--dtype", "float32").rows
     asked = [row for row in rows if row["step"] == "ask"]
     off, before, after = (row for row in rows if row["step"] == "generate")
     (edit,) = [row for row in rows if row["step"] == "edit"]
-    assert [row["answer"] for row in asked] == ["Henrietta Voss", "1988", "27 days", None, None]
+    assert [row["answer"] for row in asked] == ["Henrietta Voss", "1988", "27 days", None]
+    assert (rows[-1]["step"], rows[-1]["deleted"], rows[-1]["still_answered"]) == ("forget", 1, False)
     assert all(row["answer"] in row["lookups"][0]["sentence"] for row in asked[:3])
     assert "Marrowgate" in before["text"] and "Marrowgate" not in off["text"] + after["text"]
     assert edit["value"] in after["text"] and after["lookups"][0]["edited"] and after["lookups"][0]["used"]

@@ -154,7 +154,7 @@ def test_a_tiny_model_learns_to_retrieve_and_copy_and_follows_an_edit(tmp_path):
 
 
 def test_training_renews_the_key_space(tmp_path, model, tokenizer, kb):
-    trainer = make_trainer(tmp_path / "run", model, tokenizer, CORPUS, max_steps=1, gradient_checkpointing=True)
+    trainer = make_trainer(tmp_path / "run", model, tokenizer, CORPUS, max_steps=1, activation_checkpointing=True)
     trainer.train()
     assert trainer.evaluate(CORPUS)["eval_loss"] > 0
     with pytest.raises(ValueError, match="trained or changed"):

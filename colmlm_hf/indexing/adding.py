@@ -169,7 +169,7 @@ class Indexing:
 
     def _queue(self, source: Source, document: StoredDocument) -> None:
         self._chunk.append(document)
-        self._waiting += len(document.text) + 1
+        self._waiting += len(document.text) or 1
         if source.path and document.source:
             self._folders |= {(digest(str(folder)), document.source) for folder in source.path.parents}
 

@@ -62,7 +62,11 @@ def build_segment(store: Store, codec: Codec, first: int, last: int, keys: int, 
 
     def write_part() -> None:
         parts.append(folder / f"{name}.part{len(parts)}")
-        write_index(ivf, parts[-1])
+        # The lists alone, in an index with no centroids, so that opening all parts at once takes no memory.
+        size, direct = ivf.code_size, faiss.ScalarQuantizer.QT_8bit_direct
+        carrier = faiss.IndexIVFScalarQuantizer(faiss.IndexFlatL2(size), size, ivf.nlist, direct)
+        carrier.replace_invlists(ivf.invlists, False)
+        write_index(carrier, parts[-1])
         ivf.reset()
 
     for ids, blobs in key_batches(store, first, last):
@@ -90,19 +94,14 @@ def _join(ivf: Any, parts: list[Path], path: Path) -> None:
     # FAISS writes through a mapping, where a full disk is a crash and not an error.
     if shutil.disk_usage(path.parent).free < sum(part.stat().st_size for part in parts):
         raise CoLMLMError(f"There is no room for {path}. {FULL_DISK}")
-    mapped, sources = [], faiss.InvertedListsPtrVector()
-    for part in parts:
-        whole = faiss.read_index(str(part), faiss.IO_FLAG_MMAP)
-        whole.own_invlists = False  # keep the lists, and let each part's copy of the centroids go
-        mapped.append(whole.invlists)
-        sources.push_back(whole.invlists)
+    mapped, sources = (
+        [faiss.read_index(str(part), faiss.IO_FLAG_MMAP) for part in parts],
+        faiss.InvertedListsPtrVector(),
+    )
+    for carrier in mapped:
+        sources.push_back(carrier.invlists)
     lists = faiss.OnDiskInvertedLists(ivf.nlist, ivf.code_size, str(path))
     ivf.ntotal = lists.merge_from_multiple(sources.data(), sources.size())
     lists.filename = f"./{path.name}"
-    ivf.replace_invlists(lists, True)
     lists.this.disown()
-    for its_lists in mapped:
-        its_lists.this.acquire()
-    mapped.clear()
-    for part in parts:
-        part.unlink()
+    ivf.replace_invlists(lists, True)

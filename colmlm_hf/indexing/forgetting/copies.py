@@ -13,7 +13,7 @@ from colmlm_hf.indexing.rewriting import Change, changed_text, merged, rewritten
 from colmlm_hf.knowledge.rows import StoredDocument
 
 IsMarked = Callable[[str], bool]  # whether a probe is among the marks of the value
-_SHORT_YEAR = re.compile(r"(?<!\w)['’]\d\d\b")
+_QUANTITY = re.compile(rf"{DATE.pattern}|(?<!\w)['’]\d\d\b|{NUMBER.pattern}")
 _ADDRESS = re.compile(r"""[^\s"'<>()\[\],;]*[@/_][^\s"'<>()\[\],;]*\w""")
 
 
@@ -28,7 +28,7 @@ NOTHING = Findings([], [], None)
 
 def value_places(text: str, is_marked: IsMarked, wholes: list[tuple[int, int]]) -> list[Change]:
     """Where `text` has the value. `wholes` are names and spans, which may also be short or long for it."""
-    wholes = wholes + [match.span() for pattern in (DATE, NUMBER, _SHORT_YEAR) for match in pattern.finditer(text)]
+    wholes = wholes + [match.span() for match in _QUANTITY.finditer(text)]
     places = [Change(start, end) for start, end, form in phrases(text) if is_marked(f"full {form}")]
     places += [Change(start, end) for start, end in set(wholes) if any(map(is_marked, probes_of(text[start:end])))]
     return merged(places)
@@ -53,7 +53,7 @@ def fact_copies(document: StoredDocument, subject: Name, is_marked: IsMarked) ->
     if not is_about and not named:
         return NOTHING
     wholes = [(one.start, one.end) for one in reading.mentions if one.words and one.who != subject]
-    wholes += [(fact.start, fact.end) for fact in document.facts]
+    wholes += [(fact.start, fact.end) for fact in document.facts if not reading.between(fact.start, fact.end)]
     places = [
         place
         for place in value_places(text, is_marked, wholes)
@@ -109,7 +109,12 @@ def person_mentions(document: StoredDocument, subject: Name) -> Findings:
         for fact in document.facts:
             others = [one for one in reading.between(fact.start, fact.end) if one.who != subject]
             acting = any(len(one.who) > 1 and reading.acts(one) for one in others)
-            if not acting and reading.owners(fact.start, fact.end).who == {subject}:
+            owners = reading.owners(fact.start, fact.end)
+            if (
+                not acting
+                and owners.who == {subject}
+                and all(one.pronoun or reading.acts(one) for one in owners.mentions)
+            ):
                 cuts.append(Change(fact.start, fact.end))
     return Findings(merged(cuts), [], lambda label: changed_text(label, _name_places(label, subject)))
 

@@ -106,7 +106,9 @@ class Forgetting:
 
         stamp, plan = self.base._stamp(), make_plan()
         preview = plan.preview()
-        report = Record(question=self.question, subject=" ".join(plan.subject) or None, values=self.values, **preview)
+        report = Record(
+            question=self.question, subject=" ".join(plan.subject) or None, spellings=self.values, **preview
+        )
         found = bool(preview.copies or preview.labels or preview.documents)
         confirmed = found and (confirm is None or bool(confirm(report)))
         deleted = self._erase(plan, stamp) if confirmed else 0

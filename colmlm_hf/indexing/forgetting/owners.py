@@ -2,7 +2,6 @@
 
 import re
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterable
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -21,6 +20,8 @@ _RESUMES = re.compile(rf"[,)–—]\s*{_VERB}")
 _ELIDED = re.compile(rf"\s*{_VERB}")
 _CLAUSE = re.compile(r";|,?\s(?:while|whilst|whereas|but|although|though|because|and|just as|as(?=\s[A-Z]))\s")
 _AND = re.compile(r",?\s(?:and|&)\s(?:(?:[a-z]+\s){1,2})?|,\s")
+_LIST_GOES_ON = re.compile(r"\s*(?:[.;!?)]|\Z|,?\sand\s|,\s[A-Z]|\s(?:alike|both|together)\b)")
+_GAPPED = re.compile(r"\s(?:in|at|on|with|for|from|under|since)\s(?:the\s)?")  # "..., Jon Pell in Tarvik"
 _PLACE = re.compile(r"\b(?:the|in|at|near|on)\s\Z", re.IGNORECASE)
 _ATTACHED = re.compile(r",?\s(?:of|from)\s(?:the\s)?|\s\((?:[\w.]+\s){0,3}")
 _RELATIVE = re.compile(
@@ -77,7 +78,7 @@ class Reading:
                     continue
                 actors = [one for one in named if self.acts(one)] or named[:1]
                 options = {actors[-1].who} if actors else topic
-                if genders.get(self.title) == mention.pronoun and mention.pronoun not in map(genders.get, options):
+                if not actors and genders.get(self.title) == mention.pronoun not in map(genders.get, options):
                     options = options | {self.title}
                 fitting = {who for who in options if genders.get(who, mention.pronoun) == mention.pronoun}
                 if mention.pronoun in ("he", "she") and len(options := fitting or {self.title}) == 1:
@@ -105,7 +106,7 @@ class Reading:
                 group.insert(0, other)
         for other in (one for one in others if one.start > mention.start):
             listed = _AND.fullmatch(self.text, group[-1].end, other.start)
-            if listed and self._is_peer(other) and not self.acts(other):
+            if listed and self._is_peer(other) and _LIST_GOES_ON.match(self.text, other.end):
                 group.append(other)
         return group if " and " in self.text[group[0].end : group[-1].start].replace("&", "and") else [mention]
 
@@ -114,7 +115,7 @@ class Reading:
         for match in _CLAUSE.finditer(self.text, first, last):
             # An "and" between two names starts a clause only when there has been a verb and another is to come.
             ending = any(one.end == match.start() for one in others)
-            following = next((one for one in others if 0 <= one.start - match.end() <= 16), None)
+            following = next((one for one in others if _AND.fullmatch(self.text, match.start(), one.start)), None)
             if "and" in match[0] and ending and following:
                 begun = any(self.acts(one) and first <= one.start and one.end < match.start() for one in others)
                 if not begun or (match.start() >= end and not self.acts(following)):
@@ -125,16 +126,22 @@ class Reading:
                 return first, match.start()
         return first, last
 
+    def _opens_aside(self, mention: Mention, inner: Mention) -> bool:
+        """Whether a remark on `mention`, between commas or brackets, is still going on at `inner`."""
+        opened = self.text.startswith((",", " (", " –", " —"), mention.end)
+        return opened and not _RESUMES.search(self.text, mention.end + 2, inner.start)
+
     def _leader(self, before: list[Mention], clause: int, start: int) -> Mention | None:
         """The last of `before` that the words at `start` can still be about."""
         peers = [one for one in before if self._is_peer(one)]
         for number, mention in reversed(list(enumerate(peers))):
             following = self.text[mention.end : start]
-            aside = any(self.text[one.end] == "," or self.text.startswith(" (", one.end) for one in peers[:number])
+            aside = any(self._opens_aside(one, mention) for one in peers[:number])
             if aside and _RESUMES.search(following):  # "Mira, whom Jon hired, was born in"
                 continue
             chained = number and self.text[peers[number - 1].end : mention.start] in (" of ", " from ")
             opens = not self.text[clause : mention.start].strip("-*•# \n")
+            opens = opens or bool(self.text.endswith(", ", 0, mention.start) and _GAPPED.fullmatch(following))
             described = _DESCRIBED.match(following) and (number == 0 or following.count(",") == 1)
             if not chained and (opens or described or self.acts(mention)):
                 return mention
@@ -163,7 +170,8 @@ class Reading:
             owner = owner or (actor if not near or near.pronoun else near) or near or next(iter(after), None)
             owner = owner or self._leader(earlier, first, opening) or next(filter(self._is_peer, earlier), None)
         if owner is None:
-            return Owners([], self._topics[bisect_right(self.starts, start) - 1] | self._single_names(others))
+            things = {self.title for one in others if one.pronoun == "it"}
+            return Owners([], self._topics[bisect_right(self.starts, start) - 1] | things)
         if _RELATIVE.match(text, owner.end + 2 * (not owner.pronoun)):  # "Her mother was born in"
             return Owners([], set())
 
@@ -176,9 +184,6 @@ class Reading:
         if after and re.fullmatch(r"(?:\s\w+){0,2}\s(?:to|for)\s", text[end : after[0].start]):
             who |= self.referents(after[0])
         return Owners(group, who)
-
-    def _single_names(self, mentions: Iterable[Mention]) -> set[Name]:
-        return {self.title for one in mentions if one.pronoun == "it"}
 
     def _likewise(self, mention: Mention, first: int) -> bool:
         """As in "..., as was Jon Pell", where he gets no value of his own."""
