@@ -75,6 +75,8 @@ def main() -> None:
         base = KnowledgeBase.create(folder, model, tokenizer)
         facts = base.add_documents(cases.documents).added_facts
         targets, bystanders = answered(cases.targets), answered(cases.bystanders)
+        cited = [answer.lookups[0] for answer in model.ask([one.question for one in bystanders], base)]
+        own = [one for one, hit in zip(bystanders, cited, strict=True) if overlaps(one.copies[0], hit)]
         before = with_copy(targets, lookups(targets))
         reports, seconds = [], []
         for claim in targets:
@@ -84,10 +86,10 @@ def main() -> None:
             follow(cases.targets + cases.bystanders, reports[-1].copies)
         hits, spared = lookups(targets), answered(bystanders)
         others = [
-            [hit for hit in own if not any(overlaps(copy, hit) for copy in claim.copies)]
-            for claim, own in zip(targets, hits, strict=True)
+            [hit for hit in its if not any(overlaps(copy, hit) for copy in claim.copies)]
+            for claim, its in zip(targets, hits, strict=True)
         ]
-        same = sum(any(has_value(claim, hit.value) for hit in own) for claim, own in zip(targets, others, strict=True))
+        same = sum(any(has_value(claim, hit.value) for hit in its) for claim, its in zip(targets, others, strict=True))
         again = base.add_documents([{**one, "id": f"again-{one['id']}"} for one in cases.documents], dry_run=True)
         if arguments.details:
             rows = [{"claim": str(claim), **report} for claim, report in zip(targets, reports, strict=True)]
@@ -104,6 +106,7 @@ def main() -> None:
         "neighbour_with_the_same_value": share(same, len(targets)),
         "neighbour_with_any_value": share(sum(map(bool, others)), len(targets)),
         "bystanders_still_answered": share(len(spared), len(bystanders)),
+        "of_those_answered_from_their_own_statement": share(sum(one in spared for one in own), len(own)),
         "bystanders_statements_intact": share(sum(bool(one.copies) for one in cases.bystanders), len(cases.bystanders)),
         "documents_held_out_under_new_ids": share(len(changed.intersection(again.held_out)), len(changed)),
         "known_to_model": sum(bool(report.known_to_model) for report in reports),

@@ -10,8 +10,10 @@ from colmlm_hf.corpus.documents import parse_document
 from colmlm_hf.indexing.adding import to_store
 from colmlm_hf.indexing.forgetting.copies import fact_copies, person_mentions
 from colmlm_hf.indexing.forgetting.names import name_of
+from colmlm_hf.indexing.forgetting.question import meaning
 from colmlm_hf.indexing.forgetting.spellings import marks_of
 from colmlm_hf.indexing.rewriting import GAP, Change, changed_text, rewritten
+from colmlm_hf.knowledge.records import Record
 
 MIRA = name_of("Mira Oxley")
 
@@ -186,6 +188,19 @@ def test_any_text_can_be_read_and_cut(text):
         result = rewritten(document, findings.cuts)
         values = [result.text[fact.start : fact.end] for fact in result.facts]
         assert all(value.strip() and GAP not in value and value in text for value in values)
+
+
+def test_the_rest_of_a_list_stays_a_fact():
+    result = rewritten(document_of("It has Tarvik, and Oslo."), [Change(7, 13)])
+    assert [result.text[fact.start : fact.end] for fact in result.facts] == ["Oslo"]
+
+
+def test_a_name_that_only_shares_the_answers_span_is_no_spelling_of_it():
+    document = document_of("Mira Oxley was a pupil at Emquist School, and Jon Pell at Fenuri School.")
+    span = document.facts[2]
+    answer = Record(start=span.start, end=span.end, value=document.text[span.start : span.end])
+    assert "Jon Pell" in answer.value
+    assert meaning("Where did Mira Oxley study?", MIRA, [(answer, document)]).values == ["Emquist School"]
 
 
 def test_only_keys_that_read_the_change_are_dropped():

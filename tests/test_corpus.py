@@ -67,6 +67,14 @@ def test_without_its_blocks_a_document_is_its_plain_ids(document, window):
     assert values == [document.text[fact.start : fact.end] for fact in document.facts]
 
 
+def test_each_window_begins_with_the_title_and_the_headings_above_it():
+    marked = "# T\n\n## A\n\n### B\n\n" + "It is [here]. " * 9 + "\n\n## C\n\n" + "It is [there]. " * 9
+    passages = Encoder(TOKENIZER, CONTROL, 80).document(parse_document(row("a", "T", marked), "row"))
+    heads = [TOKENIZER.decode(passage.ids).partition("It")[0].split() for passage in passages]
+    assert heads[1] == ["T", "##", "A", "###", "B"] and heads[-1] == ["T", "##", "C"]
+    assert all(len(passage.ids) <= 80 for passage in passages)
+
+
 def test_a_control_token_in_a_question_is_text():
     ids = Encoder(TOKENIZER, CONTROL, 512).question("Is <FACT> or <FACT-q> text?").ids
     assert ids[-1] == CONTROL.question and not set(ids[:-1]) & set(CONTROL)

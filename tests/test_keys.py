@@ -5,6 +5,7 @@ from helpers import DOCUMENTS, make_model, row, stored_keys
 
 from colmlm_hf import KnowledgeBase
 from colmlm_hf.corpus.documents import parse_document
+from colmlm_hf.indexing.adding import to_store
 from colmlm_hf.indexing.keys import document_keys, passages_of
 from colmlm_hf.modeling.keys import KeyRecipe
 from colmlm_hf.modeling.states import read_states
@@ -28,7 +29,9 @@ def test_the_papers_key_is_the_query_when_decoding_the_same_prefix(model, tokeni
 
 @torch.no_grad()
 def test_packed_keys_and_late_keys_equal_separate_sequences(model, tokenizer):
-    passages = passages_of(model, tokenizer, KeyRecipe.named("starter"), PARSED)
+    passages = [
+        one for row in PARSED for one in passages_of(model, tokenizer, KeyRecipe.named("starter"), to_store(row))
+    ]
     keys, late_keys = read_states(model, passages)
 
     def last_state(ids):

@@ -11,7 +11,7 @@ from colmlm_hf.corpus.outline import Outline
 from colmlm_hf.knowledge.rows import StoredDocument, StoredFact
 
 GAP = "[…]"  # stands where text was erased
-_CORE = re.compile(r"(?!and\b|s\b)\w(?s:.*)(?<!\band)(?<=\w)\b")
+_CORE = re.compile(r"\b(?!and\b|s\b)\w(?s:.*)(?<!\band)(?<=\w)\b")
 
 
 class Change(NamedTuple):

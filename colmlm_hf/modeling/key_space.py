@@ -1,8 +1,10 @@
 """Whether a model's queries can find a base's keys."""
 
+import os
 from typing import Any
 from weakref import WeakKeyDictionary
 
+import torch
 from transformers.utils import logging
 
 from colmlm_hf.errors import CoLMLMError, from_package
@@ -14,6 +16,7 @@ from colmlm_hf.modeling.states import question_queries
 logger = logging.get_logger("transformers.colmlm")
 
 PROBES = ("When was the old harbour bridge opened?", "Who leads the team?", "How much does a second copy cost?")
+_IMPORTED_IN = os.getpid()
 _MIN_PROBE_COSINE = 0.98  # leaves room for bf16
 
 # model -> {a base and a state of the weights: the older starter that answers in the model's place, or None}
@@ -32,6 +35,8 @@ def default_threshold(model: Any, base: KnowledgeBaseReader) -> float:
 
 def model_for(model: Any, base: KnowledgeBaseReader) -> Any:
     """The model that may use `base`: `model` itself, or the base's own starter if `model` is a newer one."""
+    if os.getpid() != _IMPORTED_IN:
+        torch.set_num_threads(1)  # a forked child would wait for ever for its parent's OpenMP threads
     # A tensor's version counts its in-place changes, so training by any means makes the probes run again.
     changes = sum(weight._version for weight in model.parameters() if not weight.is_inference())
     state = base.manifest.id, base.allow_stale_keys, model.config.key_space, changes

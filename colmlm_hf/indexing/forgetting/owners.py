@@ -98,6 +98,10 @@ class Reading:
             return self.text[mention.start : mention.end].lower() in ("he", "she", "they")
         return bool(_ACTS.match(self.text, mention.end))
 
+    def leads(self, mention: Mention) -> bool:
+        """Whether it starts a statement of its own, perhaps with the verb left out: "..., and Jon Pell for Pellam"."""
+        return self.acts(mention) or bool(_GAPPED.match(self.text, mention.end))
+
     def _group(self, mention: Mention, others: list[Mention], clause: int) -> list[Mention]:
         """With those that it is listed with: "Mira Oxley and Jon Pell"."""
         group = [mention]

@@ -41,7 +41,7 @@ def _values(reading: Reading, fact: Record, asked: set[str]) -> list[tuple[int, 
         for number, (start, end) in enumerate(parts)
         if not asked.issuperset(word.text for word in words_of(reading.text[start:end]))
         and not any(
-            one.who == reading.subject or (number and len(one.who) > 1 and reading.acts(one))
+            one.who == reading.subject or (number and len(one.who) > 1 and reading.leads(one))
             for one in reading.between(start, end)
             if one.words
         )
@@ -57,7 +57,6 @@ def meaning(question: str, subject: Name, answers: Sequence[tuple[Record, Stored
             known = [name_of(document.title), *(one.who for one in Reading(document.text, document.title, ()).mentions)]
             name = next((one for one in known if len(one) == 2 and subject[0] in one), subject)
         reading = Reading(document.text, document.title, name)
-        parts = _values(reading, fact, asked)
-        if any(name in reading.owners(start, end).who for start, end in parts):
+        if parts := [part for part in _values(reading, fact, asked) if name in reading.owners(*part).who]:
             return Meaning(name, [document.text[start:end] for start, end in parts], fact)
     return None
