@@ -15,7 +15,7 @@ from leads1k import is_right
 from measuring import hardware, read_rows
 
 from colmlm_hf import KnowledgeBase
-from colmlm_hf.knowledge.kinds import quantized_kind
+from colmlm_hf.knowledge.kinds import binary_kind, quantized_kind
 
 
 def main() -> None:
@@ -47,9 +47,9 @@ def main() -> None:
 
     report("exact", arguments.kb)
     quantized = quantized_kind(len(exact), exact.manifest.dimension)
-    scalar = f"{quantized.split(',')[1]},SQ8"
+    binary = binary_kind(len(exact))
     with tempfile.TemporaryDirectory() as work:
-        for name, options in [(scalar, {"index_factory": scalar}), (f"{quantized}, quantized", {"quantize": True})]:
+        for name, options in [(binary, {"index_factory": binary}), (f"{quantized}, quantized", {"quantize": True})]:
             exact.save_pretrained(Path(work) / name)
             KnowledgeBase.from_pretrained(Path(work) / name).compact(**options)  # type: ignore[arg-type]
             for nprobe in (None, 6):  # six of 256 lists is the share that is read at a million facts

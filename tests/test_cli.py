@@ -126,6 +126,7 @@ def test_the_paper_preset(workspace, colmlm):
 def test_export_writes_fp32_whatever_it_was_given(workspace, colmlm):
     workspace.bfloat16().save_pretrained("half")
     assert colmlm("export", "out", "--model", "half").status == 0
+    assert Path("out/model.safetensors").stat().st_mode == Path("out/config.json").stat().st_mode
     config = json.loads(Path("out/config.json").read_text())
     assert config["dtype"] == config["text_config"]["dtype"] == "float32"
     assert colmlm("ask", "--kb", "kb", "--model", "out", "Who?", "--json").rows[0]["answer"]

@@ -140,3 +140,27 @@ def test_the_starter_forgets_and_says_what_its_weights_know(tmp_path):
     assert (report.deleted, report.still_answered, report.known_to_model) == (2, False, False)
     assert base.forget(QUESTION).deleted == 0
     assert base.forget("What is the capital of France?").known_to_model
+
+
+def test_a_merge_does_not_bring_back_what_one_part_has_forgotten(base, tmp_path):
+    base.forget(QUESTION)
+    other = type(base).start(tmp_path / "other")
+    other.add_documents([{"id": "z", "text": "Mira Oxley is from Tarvik, as of 1990."}])
+    assert sentences(type(base).merge([base, other], tmp_path / "both"), "rvik") == ["Jon Pell was born in Tarvik."]
+
+
+def test_a_value_leaves_the_metadata_and_an_id_that_is_a_hash_of_the_text(trivial):
+    trivial.add_documents([{"title": "Staff", "text": "Mira Oxley earns 84500 in 1990.", "metadata": {"pay": 84500}}])
+    before = trivial.list_facts()[0].document_id
+    trivial.forget(subject="Mira Oxley", values=["84500"])
+    assert trivial.audit("84500") == trivial.audit(before) == []
+
+
+def test_what_only_looks_alike_stays(trivial):
+    text = "She has 3 children. She joined on 3 March 1990. She works in TV. She was born in Tarvik."
+    trivial.add_documents([{"title": "Scott James", "text": text}, {"title": "James Scott", "text": "In 1901."}])
+    report = trivial.forget(subject="Scott James", values=["3", "Tarvik"])
+    assert [copy.text for copy in report.copies] == ["3", "Tarvik"]
+    trivial.forget(subject="Scott James")
+    trivial.add_documents([{"text": "James Scott left in 1902."}])
+    assert [fact.value for fact in trivial.list_facts()] == ["1901", "James Scott", "1902"]

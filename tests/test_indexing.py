@@ -204,3 +204,68 @@ def test_limits_are_refused_at_once(trivial):
         trivial.add_documents([], synch=True)
     with pytest.raises(ValueError, match="no shard 3/2"):
         trivial.add_documents([], shard="3/2")
+
+
+def test_an_edit_never_moves_to_a_similar_file_or_row(trivial, docs):
+    Path("old").mkdir()
+    for name, town in [("a", "Oslo"), ("b", "Tarvik")]:
+        Path(f"old/{name}.md").write_text(f"It is known that she was born in {town} long ago.")
+    trivial.add_documents(".")
+    trivial.edit(fact_id(trivial, "Tarvik"), "Bergen")
+    Path("old").rename("new")
+    trivial.add_documents(".", sync=True)
+    assert [trivial.list_facts(f"new/{name}.md")[0].value for name in "ab"] == ["Oslo", "Bergen"]
+
+    Path("t.csv").write_text("name,town,floor,desk\nMira,Tarvik,1,A\n")
+    trivial.add_documents("t.csv")
+    trivial.edit(fact_id(trivial, "Tarvik"), "Molde")
+    Path("t.csv").write_text("name,town,floor,desk\nAnn,Vell,1,A\nMira,Tarvik,1,A\n")
+    trivial.add_documents("t.csv")
+    assert {"Molde", "Vell"} <= set(values(trivial)) and "Tarvik" not in values(trivial)
+
+
+def test_a_file_indexed_from_its_own_folder_is_not_replaced_by_its_namesake(trivial, tmp_path, monkeypatch):
+    (tmp_path / "top/hr").mkdir(parents=True)
+    (tmp_path / "top/hr/README.md").write_text("Since 1901.")
+    (tmp_path / "top/README.md").write_text("Since 1902.")
+    monkeypatch.chdir(tmp_path / "top/hr")
+    trivial.add_documents(".")
+    monkeypatch.chdir("..")
+    with pytest.raises(ValueError, match="another source"):
+        trivial.add_documents(".")
+    assert values(trivial) == ["1901"]
+
+
+def test_a_shard_leaves_the_documents_of_other_shards(trivial, tmp_path):
+    path = write_lines(tmp_path / "rows.jsonl", [{"id": n, "text": f"In {1900 + n}."} for n in range(10)])
+    for shard in ("1/2", "2/2"):
+        assert trivial.add_documents(path, shard=shard).removed_documents == []
+    assert len(trivial) == 10
+
+
+@pytest.mark.parametrize("head", ["## {}\n", "We asked {}. "])
+def test_an_edit_stays_with_its_section_or_is_reported(trivial, head):
+    def index(*people):
+        text = "".join(f"{head.format(name)}She was born in {town}.\n\n" for name, town in people)
+        return trivial.add_documents([{"id": "d", "text": text}])
+
+    def towns():
+        return [
+            fact.value for fact in sorted(trivial.list_facts(), key=lambda fact: fact.start) if "born" in fact.sentence
+        ]
+
+    index(("Ann", "Tarvik"), ("Eva", "Tarvik"), ("Ida", "Oslo"))
+    trivial.delete(fact_id(trivial, "Tarvik"))
+    kept = index(("Ida", "Oslo"), ("Eva", "Tarvik"), ("Ann", "Tarvik")).kept_documents
+    assert (towns(), kept) == ((["Oslo", "Tarvik"], []) if "#" in head else (["Tarvik", "Oslo"], ["d"]))
+    index(("Ann", "Tarvik"), ("Eva", "Tarvik"))
+    assert towns().count("Tarvik") == 1
+
+
+def test_a_deleted_document_is_known_by_its_source_and_not_by_its_id(trivial, docs):
+    trivial.add_documents(write_lines(Path("a.jsonl"), [{"id": 1, "text": "In 1901."}]))
+    for name in ("1", "docs/hr/README.md"):
+        trivial.delete(document_id=name)
+    docs.write_text("Leave is 30 days.")
+    report = trivial.add_documents([docs.absolute(), write_lines(Path("b.jsonl"), [{"id": 1, "text": "In 1902."}])])
+    assert len(report.held_out) == 1 and values(trivial) == ["1902", "3 months"]

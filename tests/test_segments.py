@@ -31,12 +31,14 @@ def small_limits(monkeypatch):
 
 def test_the_kind_follows_the_size():
     sizes = [10, 100_000, 1_000_000, 240_000_000]
-    expected = ["SQfp16", "IVF512,SQ8", "IVF2048,SQ8", "OPQ144,IVF32768,PQ144"]
+    expected = ["SQfp16", "RR,IVF512,RaBitQ", "RR,IVF2048,RaBitQ", "OPQ144,IVF65536,PQ144"]
     assert [kinds.kind_for(size, 576) for size in sizes] == expected
     assert kinds.kind_for(2_200_000_000, 960) == "OPQ240,IVF65536,PQ240"
 
 
-@pytest.mark.parametrize("kind", ["Flat", "SQ4", "HNSW16", "IVF16,Flat", "IVF16,SQ8", "IVF16,PQ8", "OPQ8,IVF16,PQ8"])
+@pytest.mark.parametrize(
+    "kind", ["Flat", "SQ4", "HNSW16", "RR,IVF16,RaBitQ", "IVF16,SQ8", "IVF16,PQ8", "OPQ8,IVF16,PQ8"]
+)
 def test_every_kind_gives_exact_scores_and_leaves_out_the_dead(trivial, kind):
     trivial.add_documents(rows(600), index_factory=kind)
     assert trivial.info().segments == [f"{kind} of 600 keys"]
@@ -52,7 +54,7 @@ def test_segments_stay_few_as_a_base_grows(trivial, small_limits):
         trivial.add_documents(rows(100, 10 * step))
         assert len(trivial.info().segments) <= 4
     trivial.compact()
-    assert trivial.info().segments[0].startswith("IVF") and best(trivial, values(1600, 7)) == values(1600, 7)
+    assert trivial.info().segments[0].startswith("RR,IVF") and best(trivial, values(1600, 7)) == values(1600, 7)
 
 
 def test_search_does_not_run_dry_after_5000_near_copies_are_deleted(trivial, monkeypatch):
@@ -94,7 +96,7 @@ def test_an_unusable_kind_is_refused_before_any_work(trivial, kind, message):
     assert len(trivial) == 0
 
 
-@pytest.mark.parametrize("kind", ["IVF16,SQ8", "OPQ8,IVF16,PQ8"])
+@pytest.mark.parametrize("kind", ["RR,IVF16,RaBitQ", "OPQ8,IVF16,PQ8"])
 def test_a_segment_too_large_for_memory_is_joined_on_disk(trivial, tmp_path, monkeypatch, kind):
     monkeypatch.setattr(kinds, "PART_BYTES", 1000)
     monkeypatch.setattr("colmlm_hf.knowledge.building._KEYS_AT_ONCE", 200)
@@ -169,7 +171,8 @@ def test_verify_computes_damaged_keys_again_and_names_damaged_text(trivial):
     assert trivial.verify().repaired == ["1 keys of 'd0' were damaged."] and best(trivial, values(20)) == values(20)
     with trivial._store.writing() as db:
         db.execute("UPDATE texts SET text = ? WHERE number = 2", (b"\xff",))
-    assert "cannot be read" in trivial.verify().damage[0]
+    assert '"d1", "", {}] cannot be read' in trivial.verify().damage[0]
+    assert trivial.delete(document_id="d1") == 10 and trivial.verify().ok
 
 
 @pytest.mark.parametrize("takes_it", [True, False])
@@ -186,7 +189,9 @@ def test_search_runs_on_the_gpu_where_faiss_allows_it(trivial, monkeypatch, take
     monkeypatch.setattr(faiss, "index_cpu_to_all_gpus", clone)
     assert best(trivial, ["v1-1"]) == ["v1-1"] and len(calls) == takes_it
     trivial.delete(document_id="d1")  # which the GPU could not leave out
-    assert best(trivial, ["v1-1"]) != ["v1-1"] and len(calls) == takes_it
+    trivial.search("anything")
+    calls.clear()
+    assert best(trivial, ["v1-1"]) != ["v1-1"] and not calls
 
 
 @pytest.mark.gpu

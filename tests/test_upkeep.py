@@ -108,6 +108,8 @@ def test_changes_to_a_read_only_base_go_to_a_layer(tmp_path, kb, model, caplog):
 def test_a_layer_refuses_a_base_that_has_changed_under_it(tmp_path, kb, model):
     KnowledgeBase.from_pretrained(kb.folder, model=model, layer=tmp_path / "layer").delete(1)
     assert len(kb) == 8
+    kb.compact()
+    assert len(KnowledgeBase.from_pretrained(tmp_path / "layer", model=model).search("Who?", 20)) == 7
     kb.delete(8)
     with pytest.raises(ValueError, match="another state of this one"):
         KnowledgeBase.from_pretrained(tmp_path / "layer")

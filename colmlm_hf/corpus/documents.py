@@ -42,6 +42,10 @@ def _digest(content: Any) -> str:
     return hashlib.sha256(json.dumps(content).encode()).hexdigest()
 
 
+def content_id(title: str, text: str) -> str:
+    return _digest([title, text])[:12]
+
+
 def check_text(text: Any, name: str) -> str:
     """`text` if it is a string that a tokenizer and SQLite can take."""
     if not isinstance(text, str):
@@ -88,7 +92,7 @@ def _parse(row: Any) -> Document:
         metadata = json.loads(json.dumps({**metadata}, allow_nan=False))
     except (TypeError, ValueError):
         raise CoLMLMError('"metadata" must be an object of plain JSON values.') from None
-    return Document(_label(row, "id") or _digest([title, text])[:12], title, text, facts, metadata)
+    return Document(_label(row, "id") or content_id(title, text), title, text, facts, metadata)
 
 
 def _label(row: Mapping[str, Any], name: str) -> str:

@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from difflib import SequenceMatcher
 
 from colmlm_hf.annotation.rules import with_spans
 from colmlm_hf.corpus.documents import Document
@@ -13,6 +12,7 @@ from colmlm_hf.indexing.encoder import KeyEncoder
 from colmlm_hf.indexing.forgetting.memory import Memory
 from colmlm_hf.indexing.readers import Found, Source
 from colmlm_hf.indexing.rewriting import rewritten
+from colmlm_hf.indexing.successors import successors
 from colmlm_hf.indexing.survey import Arrival, Survey, source_key
 from colmlm_hf.knowledge import compaction
 from colmlm_hf.knowledge.records import Record
@@ -22,7 +22,6 @@ from colmlm_hf.knowledge.writer import Writer
 logger = logging.getLogger(__name__)
 # One transaction's worth: enough to find passages of like length, and little to repeat after an interruption.
 CHUNK_CHARACTERS = 30_000
-_ALIKE = 0.6  # the share of words from which a new document is a vanished one under another id
 
 
 @dataclass(frozen=True)
@@ -56,6 +55,8 @@ class Indexing:
         self._folders: set[tuple[bytes, bytes]] = set()
         self._taken: set[bytes] = set()
         self._bare: list[str] = []
+        self._overwritten: list[str] = []
+        self._successors: dict[str, StoredDocument] = {}
         self._orphans: list[StoredDocument] = []
 
     def run(self, found: Found) -> Record:
@@ -64,6 +65,9 @@ class Indexing:
         survey.take(found, self.options.sync)
         if not self.options.overwrite_edits:
             self._orphans = [self._read(number) for number, head in survey.vanished.items() if head.changed]
+        if self._orphans:
+            known = (arrival for one in survey.sources if one.repeatable for arrival in survey.arrivals(one))
+            self._successors = successors(self._orphans, known, self.memory)
         for source in survey.sources:
             arrivals = survey.arrivals(source)
             while True:
@@ -96,9 +100,8 @@ class Indexing:
             return self._refresh(source, arrival, head.number)
         if (
             not head
-            and source.key
             and not self.options.overwrite_edits
-            and self.writer.private.has("document", document.id)
+            and self.memory.was_deleted(source_key(source), None if source.single else document.id, arrival.source_hash)
         ):
             return report.held_out.append(document.id)
 
@@ -109,12 +112,13 @@ class Indexing:
         if new is None:
             return None
         new.source, new.source_hash = source_key(source), arrival.source_hash
-        old = self._read(head.number) if head else self._predecessor(new)
+        old = self._read(head.number) if head else self._successors.get(document.id)
         if old:
             new.number, new.id = old.number, old.id if head else new.id
             self.survey.vanished.pop(old.number or 0, None)
             if old.changed and not self.options.overwrite_edits and not (new := self._with_edits(old, new)):
                 return report.kept_documents.append(old.id)
+            self._overwritten += [old.id] * (old.changed and self.options.overwrite_edits)
         if new.changed or new.text != document.text:
             self.memory.salt_source_hash(new)
         report["added_documents"] += 1
@@ -143,20 +147,6 @@ class Indexing:
                 labels = self.memory.hold_out(StoredDocument("", given.title, "", metadata))
                 metadata = labels.metadata if labels else {}
             self._queue(source, replace(self._read(number), source=key, metadata=metadata))
-
-    def _predecessor(self, new: StoredDocument) -> StoredDocument | None:
-        """The edited document that `new` is, now that its file is renamed or its row, which had no id, changed."""
-
-        def likeness(old: StoredDocument) -> float:
-            return SequenceMatcher(None, old.text.split(), new.text.split()).quick_ratio()
-
-        same = [old for old in self._orphans if self.memory.same_source(old.source_hash, new.source_hash)]
-        alike = [old for old in self._orphans if old.title == new.title or old.source != new.source]
-        old = same[0] if same else max(alike, key=likeness, default=None)
-        if old is None or (not same and likeness(old) < _ALIKE):
-            return None
-        self._orphans.remove(old)
-        return old
 
     def _with_edits(self, old: StoredDocument, new: StoredDocument) -> StoredDocument | None:
         if (changes := carry(old, new.text)) is None:
@@ -205,6 +195,7 @@ class Indexing:
             (report.kept_documents, "Not replaced, because a sentence that was edited in the base has changed: {}. "
              "--overwrite-edits takes the source's text."),
             (report.held_out, "Held out what was forgotten or deleted, which is still in: {}."),
+            (self._overwritten, "Took the source's text in place of what was edited or erased in: {}."),
             (lost, "Gone from the sources, and so removed with their edits: {}."),
             (self._bare, "Nothing can be looked up in these documents, which have no span: {}."),
         ]:  # fmt: skip

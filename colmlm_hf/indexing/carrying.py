@@ -4,11 +4,17 @@ The text that an edit replaced is erased, so an edit is found again by the rest 
 """
 
 import re
+from collections import Counter, defaultdict
 from collections.abc import Iterator
+from itertools import pairwise
+from typing import NamedTuple
 
+from colmlm_hf.corpus.outline import Outline
 from colmlm_hf.corpus.sentences import Sentences
 from colmlm_hf.indexing.rewriting import GAP, Change
 from colmlm_hf.knowledge.rows import StoredDocument
+
+_WORD = re.compile(r"\w+")
 
 
 def _edits(document: StoredDocument) -> list[Change]:
@@ -36,46 +42,72 @@ def _by_sentence(document: StoredDocument) -> Iterator[tuple[int, int, list[Chan
         yield first, last, group
 
 
-def _matches(text: str, pieces: list[str]) -> list[list[tuple[int, int]]]:
-    """Each sentence of `text` that is `pieces` with something in between them, as the places of those somethings."""
-    words = [r"\s+".join(map(re.escape, re.split(r"\s+", piece))) for piece in pieces]
-    # Atomic groups keep the search linear however many edits a sentence has.
-    middle = "".join(f"(?>(.{{1,1000}}?){piece})" for piece in words[1:-1])
-    pattern = re.compile(f"{words[0]}{middle}(.{{1,1000}}?){words[-1]}", re.DOTALL)
-    sentences, found = Sentences(text), []
-    for start, end in zip(sentences.starts, [*sentences.starts[1:], len(text)], strict=True):
-        sentence = text[start:end]
-        first, last = end - len(sentence.lstrip()), start + len(sentence.rstrip())
-        if match := pattern.fullmatch(text, first, last):
-            found.append([match.span(group) for group in range(1, len(pieces))])
-    return found
+class _Sentence(NamedTuple):
+    start: int
+    end: int
+    words: str
+    previous: str
+    headings: list[str]
 
 
-def _sentences_of(text: str) -> set[str]:
-    starts = Sentences(text).starts
-    return {" ".join(text[start:end].split()) for start, end in zip(starts, [*starts[1:], None], strict=True)}
+class _Version:
+    """One version of the text, with its sentences filed under their words."""
+
+    def __init__(self, text: str) -> None:
+        self.text, self.outline, self.sentences = text, Outline(text), list[_Sentence]()
+        self._holding: dict[str, list[_Sentence]] = defaultdict(list)
+        for start, end in pairwise([*Sentences(text).starts, len(text)]):
+            part, previous = text[start:end], self.sentences[-1].words if self.sentences else ""
+            bounds = end - len(part.lstrip()), start + len(part.rstrip())
+            self.sentences.append(
+                _Sentence(*bounds, " ".join(part.split()), previous, self.outline.lines_above(start, ""))
+            )
+            for word in set(_WORD.findall(part)):
+                self._holding[word].append(self.sentences[-1])
+
+    def matches(self, pieces: list[str], headings: list[str] | None) -> list[tuple[_Sentence, re.Match[str]]]:
+        """Each sentence under these headings that is `pieces` with something in between them."""
+        spaced = [r"\s+".join(map(re.escape, re.split(r"\s+", piece))) for piece in pieces]
+        # Atomic groups keep the search linear however many edits a sentence has.
+        middle = "".join(f"(?>(.{{1,1000}}?){piece})" for piece in spaced[1:-1])
+        pattern = re.compile(f"{spaced[0]}{middle}(.{{1,1000}}?){spaced[-1]}", re.DOTALL)
+        words = [word for piece in pieces for word in _WORD.findall(piece)]
+        return [
+            (sentence, match)
+            for sentence in min((self._holding[word] for word in words), key=len, default=self.sentences)
+            if headings in (None, sentence.headings)
+            and (match := pattern.fullmatch(self.text, sentence.start, sentence.end))
+        ]
 
 
 def carry(stored: StoredDocument, text: str) -> list[Change] | None:
     """The changes to make in the new text, less those that its author has made too.
 
-    None if the source has reworded a sentence with an edit, so that there is no telling where the edit belongs.
+    None if a sentence with an edit has been reworded or moved, so that there is no telling where the edit belongs.
     """
-    carried, lost, placed = [], [], set[str]()
+    old, new = _Version(stored.text), _Version(text)
+    carried, lost, edited, placed = [], False, set[str](), Counter[str]()
     for first, last, edits in _by_sentence(stored):
         edges = [first, *(edge for edit in edits for edge in edit[:2]), last]
         pieces = [stored.text[start:end] for start, end in zip(edges[::2], edges[1::2], strict=True)]
-        # Sentences of one pattern, such as "Price: …" in each section, are told apart by their order.
-        before, now = _matches(stored.text, pieces), _matches(text, pieces)
-        own = next((number for number, places in enumerate(before) if first <= places[0][0] < last), None)
-        if own is None or len(before) != len(now):
-            if any(edit.value for edit in edits):
-                return None
-            lost += edits
+        lines = old.outline.lines_above(first, "")
+        headings = lines if edited.isdisjoint(lines) else None
+        edited.add(" ".join(stored.text[first:last].split()))
+        before, now = old.matches(pieces, headings), new.matches(pieces, headings)
+        if not now and not any(edit.value for edit in edits):
+            lost = True
             continue
-        placed |= _sentences_of(text[slice(*Sentences(text).around(now[own][0][0], now[own][-1][1]))])
-        for edit, (start, end) in zip(edits, now[own], strict=True):
-            if text[start:end] != (edit.value or GAP):
-                carried.append(edit._replace(start=start, end=end))
-    # A deleted fact's sentence is gone. Any new sentence might be that fact in other words.
-    return None if lost and _sentences_of(text) - _sentences_of(stored.text) - placed else carried
+        # Sentences of one pattern, such as "She was born in …", are told apart by their order and what precedes them.
+        own = next((number for number, (one, _) in enumerate(before) if one.start <= first < one.end), None)
+        if own is None or len(before) != len(now):
+            return None
+        sentence, match = now[own]
+        if len(now) > 1 and (previous := before[own][0].previous) != sentence.previous and previous not in edited:
+            return None
+        placed[sentence.words] += 1
+        for group, edit in enumerate(edits, 1):
+            if match[group] != (edit.value or GAP):
+                carried.append(edit._replace(start=match.start(group), end=match.end(group)))
+    # Where a deleted fact's sentence is gone, any new sentence might be that fact in other words.
+    fresh = Counter(one.words for one in new.sentences) - Counter(one.words for one in old.sentences) - placed
+    return None if lost and fresh else carried

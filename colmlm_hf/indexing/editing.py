@@ -55,11 +55,14 @@ def change_facts(writer: Writer, encoder: KeyEncoder, values: Mapping[int, str |
         logger.warning(f"The change is stored, but the index could not be tidied: {error}")
 
 
-def delete_document(writer: Writer, number: int) -> int:
-    with writer.store.reading() as db:
-        document = read_document(db, number)
-    if document.source:  # its file will be indexed again some day
-        writer.private.add("document", document.id)
+def delete_document(writer: Writer, number: int, document_id: str) -> int:
+    with writer.store.reading() as db:  # not its text, which may be damaged
+        source, source_hash = db.execute(
+            "SELECT source, source_hash FROM documents WHERE number = ?", (number,)
+        ).fetchone()
+        alone = len(db.execute("SELECT 1 FROM documents WHERE source = ? LIMIT 2", (source,)).fetchall()) == 1
+    if source:  # its file will be indexed again some day
+        Memory(writer.private).remember_document(source, document_id, source_hash, alone)
         writer.save_private()
     facts = writer.change(removed=[number])
     _say_if_hidden(writer)

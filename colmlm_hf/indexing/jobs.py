@@ -19,6 +19,8 @@ from colmlm_hf.knowledge.records import Record
 from colmlm_hf.knowledge.rows import find_document
 from colmlm_hf.knowledge.writer import Writer, holding_still, writing
 
+NOTE = "note-"  # begins the id of a sentence that was added alone
+
 
 class SourcesRefused(CoLMLMError):
     """Some sources could not be indexed. The others were, as `report` tells."""
@@ -130,6 +132,7 @@ def add_note(
     with writing(base) as writer:
         if not allow_forgotten and Memory(writer.private).hold_out(note) is not note:
             raise CoLMLMError("That was forgotten, and is held out. To store it after all, give --allow-forgotten.")
+        note.id = NOTE + writer.private.hash("note", note.id)[:12]  # a plain hash would outlive an edit of the text
         with writer.store.reading() as db:
             note.number = find_document(db, note.id)
             same = db.execute(
@@ -138,6 +141,7 @@ def add_note(
             if same.fetchone():
                 return note.id
         encoder.renew([note], writer.codec)
+        writer.save_private()
         writer.change([note])
         compaction.seal(writer)
     return note.id

@@ -11,6 +11,7 @@ from colmlm_hf.errors import CoLMLMError
 from colmlm_hf.indexing import editing, rekeying
 from colmlm_hf.indexing.encoder import KeyEncoder
 from colmlm_hf.indexing.forgetting.forget import Forgetting
+from colmlm_hf.indexing.forgetting.memory import Memory
 from colmlm_hf.indexing.jobs import IndexOptions, add_note, index_sources
 from colmlm_hf.indexing.readers import ReadOptions, find_sources
 from colmlm_hf.knowledge import auditing, copying, kinds, upkeep, verifying
@@ -69,8 +70,14 @@ class KnowledgeBase(KnowledgeBaseReader):
         """Join bases of one model, such as shards, in a new folder. The first one's facts keep their ids."""
         if isinstance(parts, str | Path) or not parts:
             raise CoLMLMError("Give a list of the bases to merge.")
-        upkeep.merge([as_base(part) for part in parts], Path(folder), index_factory, progress=progress)
-        return cls.from_pretrained(Path(folder))
+        bases = [as_base(part) for part in parts]
+        private = Private.read(*(place for base in bases for place in (base._store.own, base.folder)))
+        sieve = Memory(private).sift if len(bases) > 1 else None  # one part may hold what another has forgotten
+        upkeep.merge(bases, Path(folder), index_factory, private, sieve, progress)
+        merged = cls.from_pretrained(Path(folder))
+        if missing := merged.info().facts_without_keys:
+            logger.warning(f"{missing} facts near erased text cannot be found until `colmlm kb rekey`.")
+        return merged
 
     def load_model(self, device: str = "cpu", dtype: Any = "float32") -> tuple[Any, Any]:
         """The model that made this base, and its tokenizer. No remote code is run."""
@@ -86,8 +93,9 @@ class KnowledgeBase(KnowledgeBaseReader):
 
         The hashes that keep forgotten facts out go along only with `private`, since they must not be published.
         """
-        upkeep.merge([self], Path(folder), private=private)
-        if not private and Private.read(self._store.own, self.folder).marks:
+        hashes = Private.read(self._store.own, self.folder)
+        upkeep.merge([self], Path(folder), private=hashes if private else None)
+        if not private and hashes.marks:
             logger.warning("The copy does not know what was forgotten. For a backup, save with private=True.")
 
     def search(self, question: str, k: int = 5) -> list[Record]:
@@ -142,7 +150,7 @@ class KnowledgeBase(KnowledgeBaseReader):
                 return len(values)
             with self._reading() as db:
                 number = self._document(db, document_id)
-            return editing.delete_document(writer, number)
+            return editing.delete_document(writer, number, str(document_id))
 
     def forget(
         self,
@@ -192,6 +200,8 @@ class KnowledgeBase(KnowledgeBaseReader):
         `index_factory` is FAISS's string for the kind of index, or "auto". `quantize` drops the exact keys for good.
         """
         with writing(self) as writer:
+            if self.read_only:
+                logger.warning("The base is read-only, so only its layer is compacted. `colmlm kb merge` copies both.")
             kind = None if index_factory == "auto" else index_factory
             if shortage := kinds.too_few(kind, upkeep.count_keys(writer), self.manifest.dimension):
                 raise CoLMLMError(f"{shortage} Choose a smaller kind.")

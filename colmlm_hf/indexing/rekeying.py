@@ -8,6 +8,7 @@ from typing import Any
 
 from colmlm_hf.annotation.rules import find_spans
 from colmlm_hf.indexing.encoder import KeyEncoder
+from colmlm_hf.indexing.jobs import NOTE
 from colmlm_hf.indexing.rewriting import GAP
 from colmlm_hf.knowledge import compaction, copying
 from colmlm_hf.knowledge.codec import Codec
@@ -36,6 +37,8 @@ def fill_in(writer: Writer, encoder: KeyEncoder, progress: copying.Progress | No
 
 def _respanned(document: StoredDocument) -> list[StoredFact]:
     """New spans around the corrections. A span that is found again keeps its fact's id."""
+    if document.id.startswith(NOTE):  # its spans may be the very words that were asked for
+        return document.facts
     known = {(fact.start, fact.end): fact for fact in document.facts}
     edited = [fact for fact in document.facts if fact.edited]
     facts = [
@@ -57,7 +60,7 @@ def draft_for(
     name = "paper" if source.manifest.key_recipe["name"] == "paper" else None
     recipe = recipe_for(model, name)
     with source.store.reading() as db:
-        job, inherited = ["rekey", state(db, "stamp"), model.config.key_space, respan], inheritance(db)
+        job, inherited = ["rekey", state(db, "contents"), model.config.key_space, respan], inheritance(db)
     draft = copying.resume(folder, job) or start_base(folder, model, tokenizer, name, inherited, job)
     keys = partial(missing_keys, model, tokenizer, recipe)
     copying.copy_documents(

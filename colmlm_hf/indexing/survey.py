@@ -23,6 +23,7 @@ class Head(NamedTuple):
     source: bytes | None
     source_hash: bytes
     changed: bool
+    id_hash: bytes
 
 
 class Arrival(NamedTuple):
@@ -37,7 +38,7 @@ def source_key(source: Source) -> bytes | None:
 
 
 def _heads(db: sqlite3.Connection, column: str, key: bytes | None) -> list[Head]:
-    query = f"SELECT number, source, source_hash, changed FROM documents WHERE {column} = ?"
+    query = f"SELECT number, source, source_hash, changed, id_hash FROM documents WHERE {column} = ?"
     return list(map(Head._make, db.execute(query, (key,))))
 
 
@@ -51,10 +52,11 @@ class Survey:
     sources: list[Source] = field(default_factory=list)  # those to index
     characters: int = 0  # to be read by the model, as far as is known beforehand
     vanished: dict[int, Head] = field(default_factory=dict)
+    _owned: set[int] = field(default_factory=set)  # documents that their own source still has
     _claims: dict[bytes, tuple[bytes, Source]] = field(default_factory=dict)
 
     def arrivals(self, source: Source) -> Iterator[Arrival]:
-        documents = filter(self._in_shard, source.documents())
+        documents = (one for one in source.documents() if self._in_shard(digest(one.id)))
         while batch := list(islice(documents, _AT_ONCE)):
             with self.store.reading() as db:
                 heads = [self._stored(db, source, document) for document in batch]
@@ -64,8 +66,8 @@ class Survey:
                     document, content, head, bool(head and self.memory.same_source(head.source_hash, content))
                 )
 
-    def _in_shard(self, document: Document) -> bool:
-        return not self.shard or int.from_bytes(digest(document.id)) % self.shard[1] == self.shard[0]
+    def _in_shard(self, id_hash: bytes) -> bool:
+        return not self.shard or int.from_bytes(id_hash) % self.shard[1] == self.shard[0]
 
     def _stored(self, db: sqlite3.Connection, source: Source, document: Document) -> Head | None:
         # A file is the same document under whichever path it is named.
@@ -87,7 +89,9 @@ class Survey:
     def check_owner(self, source: Source, arrival: Arrival, released: set[bytes | None]) -> None:
         """Refuse to replace another source's document, unless that source has given the id up."""
         head = arrival.stored
-        if head and not arrival.unchanged and not self.moved and head.source not in {source_key(source), *released}:
+        if not head or arrival.unchanged or head.source == source_key(source):
+            return
+        if head.number in self._owned or not (self.moved or head.source in released):
             with self.store.reading() as db:
                 owner = read_texts(db, head.number)[2].get("source", "rows given in Python")
             raise CoLMLMError(
@@ -112,7 +116,9 @@ class Survey:
                     characters += 0 if arrival.unchanged else len(arrival.document.text)
                     if arrival.stored:
                         seen.add(arrival.stored.number)
-                        if not arrival.unchanged and arrival.stored.source != source_key(source):
+                        if arrival.stored.source == source_key(source):
+                            self._owned.add(arrival.stored.number)
+                        elif not arrival.unchanged:
                             foreign.append((source, arrival))
             except CoLMLMError as error:
                 self.problems.append(str(error))
@@ -137,4 +143,6 @@ class Survey:
                     released.discard(source_key(source))
         with self.store.reading() as db:
             heads = [head for key in released for head in _heads(db, "source", key)]
-        self.vanished = {head.number: head for head in heads if head.number not in seen}
+        self.vanished = {
+            head.number: head for head in heads if head.number not in seen and self._in_shard(head.id_hash)
+        }

@@ -81,10 +81,10 @@ def copy_documents(
     total = count_documents(source)
     for batch in all_documents(source, with_keys=True, skip=done):
         batch = [replace(document, number=None) for document in batch]
+        done += len(batch)
         if convert:
             convert(batch)
         target.change(batch)
-        done += len(batch)
         if progress:
             progress(done, total)
     with source.reading() as db:

@@ -7,14 +7,19 @@ from colmlm_hf.errors import CoLMLMError
 from colmlm_hf.knowledge.backend import load_faiss
 from colmlm_hf.knowledge.segments import EXACT
 
-EXACT_KEYS, SCALAR_KEYS = 50_000, 20_000_000  # the sizes from which the next kind takes over
+EXACT_KEYS, BINARY_KEYS = 50_000, 20_000_000  # the sizes from which the next kind takes over
 PART_BYTES = 1 << 30  # of codes that are in memory at once while a segment is built
 _PRODUCT_KEYS = 10_000  # enough to train a product quantizer's 256 centroids
 _KEYS_PER_CENTROID = 40
 
 
 def _lists(keys: int) -> int:
-    return min(65536, 2 ** round(math.log2(2 * math.sqrt(keys))))
+    return min(65536, 2 ** round(math.log2((2 if keys < BINARY_KEYS else 4) * math.sqrt(keys))))
+
+
+def binary_kind(keys: int) -> str:
+    """A bit for each dimension, which scans eight times as fast as a byte; the exact keys then settle close calls."""
+    return f"RR,IVF{_lists(keys)},RaBitQ"
 
 
 def quantized_kind(keys: int, dimension: int) -> str:
@@ -30,7 +35,7 @@ def kind_for(keys: int, dimension: int, factory: str | None = None) -> str:
         return factory
     if keys < EXACT_KEYS:
         return EXACT
-    return f"IVF{_lists(keys)},SQ8" if keys < SCALAR_KEYS else quantized_kind(keys, dimension)
+    return binary_kind(keys) if keys < BINARY_KEYS else quantized_kind(keys, dimension)
 
 
 def _core(index: Any) -> Any:

@@ -100,7 +100,7 @@ class KnowledgeBaseReader:
         store = self._store
         with store.reading() as db:
             pin = store.layer and Pin.read(store.layer)
-            if pin and (pin.stamp,) != db.execute("SELECT stamp FROM base.state").fetchone():
+            if pin and (pin.stamp,) != db.execute("SELECT contents FROM base.state").fetchone():
                 raise CoLMLMError(
                     f"The layer {store.layer} holds changes to another base, or to another state of this one. "
                     "Open the base as it was, or start a new layer with --layer."
@@ -212,27 +212,35 @@ class KnowledgeBaseReader:
         """For each query [queries, dimension], the citations of its best `k` facts with their `score`."""
         if not np.isfinite(queries).all():
             raise CoLMLMError("The model made a query that is not finite. Load it in float32.")
-        key_space, depth = self.manifest.key_space, k
+        if queries.shape[1] != self.manifest.dimension:
+            raise CoLMLMError(f"The base at {self.folder} was made by another model. Use its own.")
+        # The last snapshot is tried first, and is usually still current. FAISS runs outside the transaction, so that no
+        # writer waits for it. `fresh` means that the snapshot was taken after this search began.
+        key_space, depth, snapshot, fresh = self.manifest.key_space, k, self._snapshot, False
         while True:
+            candidates = snapshot.candidates(queries, depth, self._nprobe) if snapshot and snapshot.is_whole() else None
             with self._reading() as db:
                 if self.manifest.key_space != key_space:
                     raise CoLMLMError(f"The base at {self.folder} has just been rekeyed. Use its new model.")
-                snapshot = self._snapshot
-                if snapshot is None or not snapshot.is_current(db):
-                    snapshot = self._snapshot = Snapshot(db, self._store, self._codec, snapshot)
-            candidates = snapshot.candidates(queries, depth, self._nprobe)  # outside, so that no writer waits for it
-            with self._reading() as db:
-                found = [score(db, self._codec, *pair) for pair in zip(queries, candidates, strict=True)]
-                if None in found and snapshot.stamp == state(db, "stamp"):
-                    raise CoLMLMError(f"The index of {self.folder} does not match its facts. Run `colmlm kb verify`.")
-                if None in found:  # a change came between, and may have put another key in the dead one's place
-                    continue
-                if any(
-                    len(facts or ()) < k <= depth <= len(keys) for facts, keys in zip(found, candidates, strict=True)
-                ):
-                    depth *= 2  # some facts have several keys
-                    continue
-                return [self._cite(db, facts or {}, k) for facts in found]
+                current = snapshot is not None and snapshot.stamp == state(db, "stamp")
+                if candidates is not None and (current or fresh):
+                    scored = [score(db, self._codec, *pair) for pair in zip(queries, candidates, strict=True)]
+                    found = [facts for facts in scored if facts is not None]
+                    if len(found) == len(
+                        scored
+                    ):  # else an edit came between, and has put new keys in the place of some
+                        if all(
+                            len(facts) >= k or len(keys) < depth for facts, keys in zip(found, candidates, strict=True)
+                        ):
+                            return [self._cite(db, facts, k) for facts in found]
+                        depth *= 2  # some facts have several keys
+                        continue
+                    if current:
+                        raise CoLMLMError(
+                            f"The index of {self.folder} does not match its facts. Run `colmlm kb verify`."
+                        )
+                snapshot = self._snapshot = Snapshot(db, self._store, self._codec, snapshot)
+                fresh = True
 
     def _cite(self, db: sqlite3.Connection, scores: dict[int, float], k: int) -> list[Record]:
         approximate = self.manifest.quantizer is not None

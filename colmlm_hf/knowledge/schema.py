@@ -15,7 +15,7 @@ PRAGMA page_size = 16384;
 BEGIN;
 CREATE TABLE state (
     base_id TEXT, stamp TEXT, last_document INTEGER, last_fact INTEGER, last_key INTEGER, index_factory TEXT,
-    zeroed_bytes INTEGER DEFAULT 0);
+    zeroed_bytes INTEGER, contents TEXT);
 CREATE TABLE texts (number INTEGER PRIMARY KEY, label BLOB NOT NULL, text BLOB NOT NULL);
 CREATE TABLE vectors (id INTEGER PRIMARY KEY, vector BLOB NOT NULL);
 CREATE TABLE documents (
@@ -50,7 +50,10 @@ def create_store(
     (folder / STORE).unlink(missing_ok=True)
     with Store(folder, "rwc").connection() as db:
         db.executescript(_TABLES)
-        db.execute("INSERT INTO state VALUES (?, hex(randomblob(16)), ?, ?, ?, ?, 0)", (base_id, *inherited))
+        db.execute(
+            "INSERT INTO state VALUES (?, hex(randomblob(16)), ?, ?, ?, ?, 0, hex(randomblob(16)))",
+            (base_id, *inherited),
+        )
         db.executemany("INSERT INTO probes VALUES (?, ?)", probes)
         db.commit()
     return Store(folder)

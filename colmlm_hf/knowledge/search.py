@@ -19,6 +19,7 @@ class Snapshot:
         faiss = load_faiss()
         self.stamp = state(db, "stamp")
         opened = {segment.row.name: segment for segment in earlier.segments} if earlier else {}
+        opened = {name: segment for name, segment in opened.items() if not segment.row.damaged_file()}
         self.segments: list[Segment] = [opened.get(row.name) or Segment(row) for row in segment_rows(db, store)]
         self._live: list[Any] = []
         for segment in self.segments:
@@ -30,12 +31,9 @@ class Snapshot:
         self._tail_ids = np.array([key for key, _ in tail], np.int64)
         self._tail = codec.decode([blob for _, blob in tail])
 
-    def is_current(self, db: sqlite3.Connection) -> bool:
-        if self.stamp != state(db, "stamp"):
-            return False
-        for segment in self.segments:
-            segment.row.check_sizes()
-        return True
+    def is_whole(self) -> bool:
+        """False once a file has been cut short, or replaced by compaction."""
+        return not any(segment.row.damaged_file() for segment in self.segments)
 
     def candidates(self, queries: np.ndarray, depth: int, nprobe: int | None) -> list[list[int]]:
         """For each query, the ids of at least its `depth` best keys, if there are so many."""

@@ -4,6 +4,7 @@ import json
 import os
 import sqlite3
 import threading
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -28,12 +29,15 @@ class SegmentRow(NamedTuple):
     files: dict[str, tuple[int, str]]  # the size and SHA-256 of each
     folder: Path
 
-    def check_sizes(self) -> None:
+    def damaged_file(self) -> Path | None:
         """Touching the lost end of a mapped file would kill the process."""
         for name, (size, _) in self.files.items():
             path = inside(self.folder, name)
-            if not path.is_file() or path.stat().st_size != size:
-                raise CoLMLMError(f"{path} is missing or cut short. {_REMEDY}")
+            with suppress(OSError):
+                if path.stat().st_size == size:
+                    continue
+            return path
+        return None
 
 
 def segment_rows(db: sqlite3.Connection, store: Store) -> list[SegmentRow]:
@@ -47,7 +51,8 @@ def segment_rows(db: sqlite3.Connection, store: Store) -> list[SegmentRow]:
 class Segment:
     def __init__(self, row: SegmentRow) -> None:
         faiss = load_faiss()
-        row.check_sizes()
+        if path := row.damaged_file():
+            raise CoLMLMError(f"{path} is missing or cut short. {_REMEDY}")
         self.row, lists_apart = row, len(row.files) > 1
         flags = faiss.IO_FLAG_ONDISK_SAME_DIR | faiss.IO_FLAG_READ_ONLY if lists_apart else faiss.IO_FLAG_MMAP_IFC
         self._index = read_index(inside(row.folder, f"{row.name}.faiss"), _REMEDY, flags)
@@ -61,14 +66,17 @@ class Segment:
     def search(self, queries: np.ndarray, depth: int, live: Any, nprobe: int | None) -> np.ndarray:
         """Candidate key ids [queries, about depth], where -1 is none. `live` selects the ids, if any have died."""
         nprobe = (nprobe or self._ivf.nprobe) if self._ivf else 0
-        ids = self._search(queries, min(depth + self._spare, self.row.keys), live, nprobe)
+        distances, ids = self._search(queries, min(depth + self._spare, self.row.keys), live, nprobe)
         # Where deletes have emptied the nearest lists, look further.
         while self._ivf and nprobe < self._ivf.nlist and (short := ids[:, -1] < 0).any():
             nprobe *= 4
-            ids[short] = self._search(queries[short], ids.shape[1], live, nprobe)
+            distances[short], ids[short] = self._search(queries[short], ids.shape[1], live, nprobe)
+        if self.row.kind.endswith("RaBitQ") and depth < ids.shape[1]:
+            # Its squared distances err by about 1/sqrt(dimension), so one much further off cannot be among the best.
+            ids[distances > distances[:, [depth - 1]] + 6 / queries.shape[1] ** 0.5] = -1
         return ids
 
-    def _search(self, queries: np.ndarray, depth: int, live: Any, nprobe: int) -> np.ndarray:
+    def _search(self, queries: np.ndarray, depth: int, live: Any, nprobe: int) -> tuple[np.ndarray, np.ndarray]:
         faiss = load_faiss()
         if self._ivf:
             options = faiss.SearchParametersIVF(sel=live, nprobe=nprobe)
@@ -79,5 +87,5 @@ class Segment:
         # A GPU index cannot filter ids, and a forked child cannot use its parent's.
         if self._gpu and live is None and os.getpid() == self._gpu_process and max(depth, nprobe) <= _GPU_LIMIT:
             with self._gpu_turn:
-                return self._gpu.search(queries, depth, params=options)[1]
-        return self._index.search(queries, depth, params=options)[1]
+                return self._gpu.search(queries, depth, params=options)
+        return self._index.search(queries, depth, params=options)

@@ -95,7 +95,7 @@ class Store:
                 yield db
         except sqlite3.DatabaseError as error:
             code = getattr(error, "sqlite_errorcode", 0) & 0xFF
-            remedy = _REMEDIES.get(code, "Restore the base from a copy, or index its documents again.")
+            remedy = _REMEDIES.get(code, "Restore the base from a copy, or index its documents into a new one.")
             raise CoLMLMError(f"Cannot use {path}: {error}. {remedy}") from error
 
     @contextmanager

@@ -2,7 +2,7 @@
 
 import logging
 import uuid
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -117,7 +117,8 @@ def merge(
     bases: Sequence[KnowledgeBaseReader],
     folder: Path,
     factory: str | None = None,
-    private: bool = True,
+    private: Private | None = None,
+    sieve: Callable[[list[StoredDocument]], None] | None = None,
     progress: copying.Progress | None = None,
 ) -> None:
     """Write one base with the documents of all. The first one's facts keep their ids."""
@@ -142,6 +143,9 @@ def merge(
 
         def convert(documents: list[StoredDocument]) -> None:
             nonlocal done
+            done += len(documents)
+            if sieve:
+                sieve(documents)
             with draft.store.reading() as db:
                 for document in documents:
                     if db.execute("SELECT 1 FROM documents WHERE id_hash = ?", (digest(document.id),)).fetchone():
@@ -150,14 +154,13 @@ def merge(
                 _recode(source.codec, draft.codec, documents)
             for fact in (fact for document in documents for fact in document.facts if source is not sources[0]):
                 fact.id = None
-            done += len(documents)
             if progress:
                 progress(done, total)
 
         for source in sources:
             copying.copy_documents(source.store, draft, convert)
         if private:
-            Private.read(*(place for one in sources for place in (one.store.own, one.store.folder))).write(folder)
+            private.write(folder)
         if shortage := kinds.too_few(factory, count_keys(draft), draft.manifest.dimension):
             logger.warning(f"{shortage} Until there are more, the kind follows the size.")
         copying.finish(draft)

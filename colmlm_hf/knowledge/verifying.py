@@ -14,7 +14,7 @@ from colmlm_hf.knowledge.segments import SegmentRow, segment_rows
 from colmlm_hf.knowledge.writer import Writer
 
 _AT_ONCE = 256
-_COPY = "Restore the base from a copy, or index its documents again."
+_COPY = "Restore the base from a copy, or index its documents into a new one."
 _STRAYS = {
     "facts of no document": "SELECT count(*) FROM facts WHERE document NOT IN (SELECT number FROM documents)",
     "keys of no fact": "SELECT count(*) FROM keys WHERE NOT EXISTS (SELECT 1 FROM facts WHERE id = keys.fact)",
@@ -46,7 +46,13 @@ def _documents(writer: Writer, damage: list[str]) -> Iterator[StoredDocument]:
                 try:
                     document = read_document(db, number, with_keys=True)
                 except CoLMLMError:
-                    damage.append(f"The text of document number {number} cannot be read. {_COPY}")
+                    (label,) = db.execute(
+                        "SELECT CAST(label AS BLOB) FROM texts WHERE number = ?", (number,)
+                    ).fetchone() or (b"",)
+                    damage.append(
+                        f"The document {label[:80].decode(errors='replace')} cannot be read. Restore the base from a "
+                        "copy, or run `kb delete --document ID` and index its source with --overwrite-edits."
+                    )
                     continue
                 if digest(document.id) != id_hash or any(fact.end > len(document.text) for fact in document.facts):
                     damage.append(f"The document {document.id!r} does not match its facts. {_COPY}")

@@ -97,6 +97,7 @@ class Writer:
             facts = sum(writes.remove_document(db, number) for number in removed)
             for document in put:
                 writes.put_document(db, document)
+            db.execute("UPDATE main.state SET contents = hex(randomblob(16))")
             db.executemany("INSERT OR IGNORE INTO main.folders VALUES (?, ?)", folders)
         return facts
 
@@ -131,7 +132,7 @@ class Writer:
 
 def _start_layer(base: KnowledgeBaseReader, layer: Path) -> None:
     with base._reading() as db:
-        stamp, inherited = state(db, "stamp"), inheritance(db)
+        stamp, inherited = state(db, "contents"), inheritance(db)
     create_store(layer, base.manifest.id, (), inherited)
     write_gitignore(layer)
     pin = Pin(base._repo_id or str(base.folder.resolve()), base._repo_id and base.folder.name, stamp)

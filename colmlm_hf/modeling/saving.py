@@ -1,5 +1,6 @@
 """What the model adds to `from_pretrained` and `save_pretrained`."""
 
+import shutil
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -76,6 +77,8 @@ class CoLMLMPreTrainedModel(PreTrainedModel):
         super().save_pretrained(folder, *args, **options)
         if options.get("is_main_process", True):
             write_remote_code(folder)
+            for weights in folder.glob("*.safetensors"):  # which their library leaves readable by the owner alone
+                shutil.copymode(folder / "config.json", weights)
             tokenizer = self._own_tokenizer() if tokenizer is None else tokenizer
             if tokenizer is not None:
                 tokenizer.save_pretrained(folder)

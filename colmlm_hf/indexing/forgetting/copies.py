@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from colmlm_hf.annotation.quantities import DATE, NUMBER
+from colmlm_hf.corpus.documents import content_id
 from colmlm_hf.indexing.forgetting.names import Name, name_of, occurrences
 from colmlm_hf.indexing.forgetting.owners import Reading
 from colmlm_hf.indexing.forgetting.spellings import phrases, probes_of, words_of
@@ -14,13 +15,14 @@ from colmlm_hf.knowledge.rows import StoredDocument
 
 IsMarked = Callable[[str], bool]  # whether a probe is among the marks of the value
 _QUANTITY = re.compile(rf"{DATE.pattern}|(?<!\w)['’]\d\d\b|{NUMBER.pattern}")
-_ADDRESS = re.compile(r"""[^\s"'<>()\[\],;]*[@/_][^\s"'<>()\[\],;]*\w""")
+_ADDRESS = re.compile(r"[\w.+-]{1,64}@[\w.-]{0,100}\w")
 
 
 class Findings(NamedTuple):
     cuts: list[Change]  # in the text
     spared: list[Change]  # the same value, said of someone else
-    scrub: Callable[[str], str] | None  # for the title, the id and the metadata
+    scrub: Callable[[str], str] | None  # for the metadata
+    in_names: bool = True  # whether it is for the title and the id too
 
 
 NOTHING = Findings([], [], None)
@@ -30,6 +32,8 @@ def value_places(text: str, is_marked: IsMarked, wholes: list[tuple[int, int]]) 
     """Where `text` has the value. `wholes` are names and spans, which may also be short or long for it."""
     wholes = wholes + [match.span() for match in _QUANTITY.finditer(text)]
     places = [Change(start, end) for start, end, form in phrases(text) if is_marked(f"full {form}")]
+    for date in DATE.finditer(text) if places else ():  # the number 3 is not in "3 March"
+        places = [one for one in places if one.end - one.start > 2 or not date.start() <= one.start < date.end()]
     places += [Change(start, end) for start, end in set(wholes) if any(map(is_marked, probes_of(text[start:end])))]
     return merged(places)
 
@@ -84,20 +88,20 @@ def fact_copies(document: StoredDocument, subject: Name, is_marked: IsMarked) ->
         found = value_places(label, is_marked, [(0, len(label))])
         return changed_text(label, [one for one in found if not any(a <= one.start and one.end <= b for a, b in own)])
 
-    return Findings(merged(cuts), spared, scrub if is_about else None)
+    return Findings(merged(cuts), spared, scrub if is_about or (cuts and not spared) else None, is_about)
 
 
 def _name_places(text: str, subject: Name) -> Iterator[Change]:
-    """The name however it is written, with the whole of any address or path that it is in."""
-    addresses = [match.span() for match in _ADDRESS.finditer(text)] if len(text) < 2000 or "@" in text else []
+    """The name however it is written, with the whole of any e-mail address that it is in."""
     for start, end in occurrences(text, words_of(text), subject):
-        whole = next(((a, b) for a, b in addresses if a <= start and end <= b and "@" in text[a:b]), (start, end))
-        yield Change(*whole)
+        near = (match.span() for match in _ADDRESS.finditer(text, max(0, start - 64), end + 164))
+        yield Change(*next(((first, last) for first, last in near if first <= start and end <= last), (start, end)))
 
 
 def is_titled_after(document: StoredDocument, subject: Name) -> bool:
     """The title is the name, with at most a note in brackets."""
-    return sorted(name_of(document.title.partition("(")[0])) == sorted(subject)
+    title = document.title.partition("(")[0]
+    return len(name_of(title)) == len(subject) and any(occurrences(title, words_of(title), subject))
 
 
 def person_mentions(document: StoredDocument, subject: Name) -> Findings:
@@ -124,13 +128,17 @@ def _scrubbed(value: Any, scrub: Callable[[str], str]) -> Any:
         return {scrub(name): _scrubbed(item, scrub) for name, item in value.items()}
     if isinstance(value, list):
         return [_scrubbed(item, scrub) for item in value]
-    return scrub(value) if isinstance(value, str) else value
+    return value if value is None or scrub(str(value)) == str(value) else scrub(str(value))
 
 
 def erased(document: StoredDocument, findings: Findings, alias: Callable[[str], str]) -> StoredDocument:
     """The document without what was found. An id that gives it away is replaced by its `alias`."""
-    scrub = findings.scrub or str
+    scrub = findings.scrub if findings.scrub and findings.in_names else str
     title = scrub(document.title)
     result = rewritten(document, findings.cuts, title if title != document.title else None)
-    result.metadata = _scrubbed(document.metadata, scrub)
-    return result if scrub(document.id) == document.id else replace(result, id=alias(document.id))
+    result.metadata = _scrubbed(document.metadata, findings.scrub or str)
+    # A row that came with no id has the hash of its text for one, which would confirm a guess.
+    telling = scrub(document.id) != document.id or (
+        findings.cuts and document.id == content_id(document.title, document.text)
+    )
+    return replace(result, id=alias(document.id)) if telling else result

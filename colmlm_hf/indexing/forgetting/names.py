@@ -58,8 +58,7 @@ def name_of(text: str) -> Name:
 
 
 def name_key(name: Sequence[str]) -> str:
-    """The same for "Mira Oxley" and "Oxley, Mira"."""
-    return " ".join(sorted(name[:MAX_NAME_WORDS]))
+    return " ".join(name[:MAX_NAME_WORDS])
 
 
 def occurrences(text: str, words: list[Word], name: Name) -> Iterator[tuple[int, int]]:
@@ -75,7 +74,11 @@ def occurrences(text: str, words: list[Word], name: Name) -> Iterator[tuple[int,
             around = words[first - 1 : first] + words[first + len(name) : first + len(name) + 1]
             touching = [one for one in around if " " in (text[one.end : word.start], text[run[-1].end : one.start])]
             listed = word.text != name[0] and sum(text[one.start].isupper() for one in touching) == 2
-            if not listed and all(len(gap) <= 3 and (word.text == name[0] or gap != ". ") for gap in gaps):
+            if (
+                not listed
+                and all(len(gap) <= 3 for gap in gaps)
+                and (word.text == name[0] or gaps[0] in (", ", ",", "_", "-", "."))
+            ):
                 yield word.start, run[-1].end
 
 

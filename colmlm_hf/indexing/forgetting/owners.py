@@ -22,6 +22,8 @@ _CLAUSE = re.compile(r";|,?\s(?:while|whilst|whereas|but|although|though|because
 _AND = re.compile(r",?\s(?:and|&)\s(?:(?:[a-z]+\s){1,2})?|,\s")
 _LIST_GOES_ON = re.compile(r"\s*(?:[.;!?)]|\Z|,?\sand\s|,\s[A-Z]|\s(?:alike|both|together)\b)")
 _GAPPED = re.compile(r"\s(?:in|at|on|with|for|from|under|since)\s(?:the\s)?")  # "..., Jon Pell in Tarvik"
+_MAX_SENTENCE = 1200
+_PIECE = re.compile(rf"\S.{{0,{_MAX_SENTENCE}}}(?!\S)")
 _PLACE = re.compile(r"\b(?:the|in|at|near|on)\s\Z", re.IGNORECASE)
 _ATTACHED = re.compile(r",?\s(?:of|from)\s(?:the\s)?|\s\((?:[\w.]+\s){0,3}")
 _RELATIVE = re.compile(
@@ -37,12 +39,21 @@ class Owners(NamedTuple):
     who: set[Name]  # everyone that it may be said of
 
 
+def _short_sentences(text: str) -> list[int]:
+    """Their starts. What runs on with no punctuation is cut at its line breaks, or else anywhere."""
+    starts = []
+    for start, end in pairwise([*Sentences(text).starts, len(text)]):
+        long = end - start > _MAX_SENTENCE
+        starts += [start, *(piece.start() for piece in (_PIECE.finditer(text, start, end) if long else ()))]
+    return sorted(set(starts))
+
+
 class Reading:
     """One text, read with one subject in mind."""
 
     def __init__(self, text: str, title: str, subject: Name) -> None:
         self.text, self.subject, self.title = text, subject, titled(title, subject)
-        self.starts = Sentences(text).starts
+        self.starts = _short_sentences(text)
         self.mentions = find_mentions(text, self.starts, title, subject)
         self._topics: list[set[Name]] = []  # whom each sentence is about if it names nobody
         self._referents: dict[int, set[Name]] = {}

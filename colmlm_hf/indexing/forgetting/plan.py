@@ -7,7 +7,7 @@ from colmlm_hf.corpus.sentences import Sentences
 from colmlm_hf.indexing.forgetting import copies
 from colmlm_hf.indexing.forgetting.memory import Memory, all_text
 from colmlm_hf.indexing.forgetting.names import Name
-from colmlm_hf.indexing.forgetting.spellings import fold, marks_of
+from colmlm_hf.indexing.forgetting.spellings import fold, marks_of, written_form
 from colmlm_hf.indexing.rewriting import Change, merged
 from colmlm_hf.knowledge.records import Record
 from colmlm_hf.knowledge.rows import StoredDocument, all_texts, read_document
@@ -56,7 +56,8 @@ class Plan:
                 extra = [Change(one.start, one.end) for one in document.facts if any(one.id == f.fact_id for f in also)]
                 plan.found.append((document, found._replace(cuts=merged([*found.cuts, *extra]))))
             spellings = [document.text[cut.start : cut.end] for document, found in plan.found for cut in found.cuts]
-            longer = [one for one in spellings if f"short {values[0]}" in marks_of(one) or len(values[0]) <= 3]
+            shorts = {f"short {written_form(value)}" for value in values if not any(map(str.isdigit, value))}
+            longer = [one for one in spellings if shorts & marks_of(one)]
             longer = [one for one in longer if subject[-1:] != tuple(fold(one).split()[-1:])]
             if marks.issuperset(more := {mark for one in longer for mark in marks_of(one)}):
                 break

@@ -29,6 +29,7 @@ _FILLERS = re.compile(
 _SOUNDS = [
     (re.compile(a), b) for a, b in [("ph", "f"), ("ck|c|q", "k"), ("w", "v"), ("z", "s"), ("(?<=.)[aeiouyh ]", "")]
 ]
+_WORDS_IN_CAPITALS = frozenset(["AI", "AM", "BA", "CV", "DJ", "GP", "HR", "IT", "PC", "PM", "PR", "QA", "TV", "VP"])
 MAX_WORDS = 12  # of a value that is looked for outside the spans
 
 
@@ -110,7 +111,7 @@ def short_forms(text: str) -> set[str]:
     if len(words) > 1:
         initials = "".join(word[0] for word in words if word not in ("of", "and", "the", "for"))
         forms |= {initials.upper(), words[0], words[-1], f"{words[0][0]} {words[-1]}", letters}
-    return forms | {letters[:4], letters[:5]}
+    return (forms | {letters[:4], letters[:5]}) - _WORDS_IN_CAPITALS
 
 
 def sound(text: str) -> str | None:
