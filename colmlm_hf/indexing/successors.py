@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from difflib import SequenceMatcher
 
+from colmlm_hf.corpus.documents import Document
 from colmlm_hf.indexing.carrying import carry
 from colmlm_hf.indexing.forgetting.memory import Memory
 from colmlm_hf.indexing.rewriting import changed_text
@@ -13,6 +14,14 @@ _ALIKE, _LEAD = 0.6, 0.05  # the share of words in common that is needed, and th
 _SAME = 2.0
 
 
+def _likeness(old: StoredDocument, new: Document) -> float:
+    alike = SequenceMatcher(None, old.text.split(), new.text.split()).quick_ratio()
+    if alike < _ALIKE - _LEAD:
+        return 0
+    # A file's name may be its title. Under another title, only the edited places may differ.
+    return alike * (old.title == new.title or changed_text(new.text, carry(old, new.text) or ()) == old.text)
+
+
 def successors(
     orphans: Sequence[StoredDocument], arrivals: Iterable[Arrival], memory: Memory
 ) -> dict[str, StoredDocument]:
@@ -21,12 +30,9 @@ def successors(
     for arrival in (one for one in arrivals if not one.stored):
         new = arrival.document
         for old, its in zip(orphans, scores, strict=True):
-            if memory.same_source(old.source_hash, arrival.source_hash):
-                its[new.id] = _SAME
-            elif (alike := SequenceMatcher(None, old.text.split(), new.text.split()).quick_ratio()) >= _ALIKE - _LEAD:
-                # A file's name may be its title. Under another title, only the edited places may differ.
-                if old.title == new.title or changed_text(new.text, carry(old, new.text) or ()) == old.text:
-                    its[new.id] = alike
+            same = memory.same_source(old.source_hash, arrival.source_hash)
+            if score := _SAME if same else _likeness(old, new):
+                its[new.id] = score
     pairs = []
     for old, its in zip(orphans, scores, strict=True):
         (best, name), (second, _) = sorted([(0.0, ""), (0.0, ""), *zip(its.values(), its, strict=True)])[:-3:-1]
