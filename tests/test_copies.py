@@ -141,6 +141,10 @@ def test_other_values_stay(value, other):
     check(f"Mira Oxley named {other} then.", value)
 
 
+def test_a_value_that_is_a_person_keeps_their_own_statements():
+    check("Mira Oxley studied under {Ivo Lind}. Ivo Lind was born in Oslo.\n- Name: Ivo Lind; Desk: 4.", "Ivo Lind")
+
+
 def test_a_subject_need_not_be_a_person():
     text = "It was designed by {Henrietta Voss}. {Voss} also chose its stone."
     check(text, "Henrietta Voss", "Brennick Viaduct", name_of("the Brennick Viaduct"))
@@ -155,6 +159,8 @@ def test_a_subject_need_not_be_a_person():
         "Write to {mira.oxley@example.org}, or to Jon Oxley on Oxley Road.",
         "{OXLEY, MIRA} and Jon Pell met in Tarvik.",
         "Jon Oxley, Mira Pell and Ada Lind sang.",
+        "{Mira Oxley} came. The office opened in 1990.",
+        "- Name: {Mira Oxley}; Joined: {2019}.\n- Name: Jon Pell; Joined: 2021.",
     ],
 )
 def test_a_person_goes_with_what_is_said_of_them_alone(marked):

@@ -117,6 +117,7 @@ def test_sentences():
         "Write to [help@example.org], see [https://example.org/a?b=1], or quote [R-4808N].",
         "Steps follow.\n1. Keep it at [-18 °C].\n2. Wait [between 5 and 10 minutes].",
         "The [University of Tromsø] hired [Zoë Ångström] in the [19th century].",
+        "- Name: [Mira Oxley]; Home Town: [Tarvik].",
         "However, nothing here is worth looking up.",
     ],
 )

@@ -10,6 +10,8 @@ from colmlm_hf.corpus.documents import MAX_VALUE_CHARACTERS, Document, Fact
 
 _MAX_QUOTED_WORDS = 12
 _YEAR = re.compile(r"1\d{3}|20\d\d")
+_TABLE_ROW = re.compile(r"^- [^:;\n]{1,40}: [^;\n]*; .*", re.MULTILINE)
+_COLUMN = re.compile(r"(?:^-|;) ([^:;\n]{1,40}): ", re.MULTILINE)
 _LIST_MARKER = re.compile(r"^[ \t#]*(\d{1,3}(?:\.\d{1,3})*)[.)][ \t]", re.MULTILINE)
 
 
@@ -33,6 +35,9 @@ def find_spans(text: str, title: str = "") -> list[tuple[int, int]]:
                 taken[start:end] = b"\1" * (end - start)
                 spans.append((start, end))
 
+    for row in _TABLE_ROW.finditer(text):  # its column names are no facts
+        for column in _COLUMN.finditer(text, *row.span()):
+            taken[column.start(1) : column.end(1)] = b"\1" * len(column[1])
     claim(_quoted(text))
     for pattern in (IDENTIFIER, DATE):
         claim(match.span() for match in pattern.finditer(text))

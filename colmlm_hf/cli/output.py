@@ -34,8 +34,8 @@ def progress_bar(description: str, wanted: bool = True, counted: bool = True) ->
     columns = *Progress.get_default_columns(), *([MofNCompleteColumn()] if counted else [])
     # Results may be printed above the bar only if they are going to the terminal anyway.
     with Progress(*columns, console=_CONSOLE, disable=not wanted, redirect_stdout=Console().is_terminal) as progress:
-        task = progress.add_task(description, total=None)
-        yield lambda done, total: progress.update(task, completed=done, total=total)
+        task = progress.add_task(description, total=None, visible=False)
+        yield lambda done, total: progress.update(task, completed=done, total=total, visible=True)
 
 
 def one_line(text: str) -> str:

@@ -114,11 +114,10 @@ def person_mentions(document: StoredDocument, subject: Name) -> Findings:
             others = [one for one in reading.between(fact.start, fact.end) if one.who != subject]
             acting = any(len(one.who) > 1 and reading.acts(one) for one in others)
             owners = reading.owners(fact.start, fact.end)
-            if (
-                not acting
-                and owners.who == {subject}
-                and all(one.pronoun or reading.acts(one) for one in owners.mentions)
-            ):
+            stated = any(
+                one.pronoun or reading.acts(one) or ": " in text[one.end : fact.start] for one in owners.mentions
+            )
+            if stated and not acting and owners.who == {subject}:
                 cuts.append(Change(fact.start, fact.end))
     return Findings(merged(cuts), [], lambda label: changed_text(label, _name_places(label, subject)))
 

@@ -185,6 +185,11 @@ class Reading:
             owner = owner or (actor if not near or near.pronoun else near) or near or next(iter(after), None)
             owner = owner or self._leader(earlier, first, opening) or next(filter(self._is_peer, earlier), None)
         if owner is None:
+            if any(
+                len(one.who) > 1 and (self.acts(one) or text[one.end : one.end + 1] == ";")
+                for one in self.between(start, end)
+            ):
+                return Owners([], {self.title})  # the value is a name with a statement, or a table's row, of its own
             things = {self.title for one in others if one.pronoun == "it"}
             return Owners([], self._topics[bisect_right(self.starts, start) - 1] | things)
         if _RELATIVE.match(text, owner.end + 2 * (not owner.pronoun)):  # "Her mother was born in"
