@@ -131,7 +131,13 @@ def test_labels_give_the_backbones_loss():
 
 @pytest.mark.parametrize(
     ("capabilities", "dtype"),
-    [({"avx2": True}, torch.float32), ({"avx512_f": True}, torch.float32), ({"avx512_bf16": True}, torch.bfloat16)],
+    [
+        ({"avx2": True}, torch.float32),
+        ({"avx512_f": True}, torch.float32),
+        ({"avx512_bf16": True, "cpu_name": "AMD EPYC"}, torch.bfloat16),
+        ({"avx512_bf16": True, "cpu_name": "Intel Xeon"}, torch.float32),
+        ({"avx512_bf16": True, "amx_bf16": True, "cpu_name": "Intel Xeon"}, torch.bfloat16),
+    ],
 )
 def test_bf16_is_chosen_only_on_a_cpu_that_has_it(tmp_path, model, monkeypatch, capabilities, dtype):
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: capabilities)

@@ -16,7 +16,7 @@ def choose_device(name: str) -> torch.device:
 
 
 def choose_dtype(dtype: str | torch.dtype, device: torch.device) -> torch.dtype:
-    """For "auto", bf16 only where the hardware has it: emulated, it is several times slower than fp32."""
+    """For "auto", bf16 only where it is faster than fp32: emulated, it is several times slower."""
     if isinstance(dtype, torch.dtype):
         return dtype
     if dtype in ("float32", "bfloat16", "float16"):
@@ -26,5 +26,7 @@ def choose_dtype(dtype: str | torch.dtype, device: torch.device) -> torch.dtype:
     if device.type == "cuda":
         native = torch.cuda.is_bf16_supported(including_emulation=False)
     else:
-        native = device.type == "cpu" and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+        # Without AMX, Intel's bf16 instructions multiply matrices more slowly than its fp32 ones.
+        cpu = torch.cpu.get_capabilities() if device.type == "cpu" else {}
+        native = bool(cpu.get("amx_bf16") or (cpu.get("avx512_bf16") and "Intel" not in cpu.get("cpu_name", "")))
     return torch.bfloat16 if native else torch.float32
