@@ -1,0 +1,1 @@
+"""Labelling documents with a strong model behind an OpenAI-compatible endpoint."""
