@@ -15,6 +15,9 @@ _PUBLIC = {
     "FactLogitsProcessor": "generation.logits_processor",
     "FactStoppingCriteria": "generation.stopping_criteria",
     "KnowledgeBase": "indexing.knowledge_base",
+    "QuestionGenerator": "annotation.questions",
+    "SeedAnnotator": "annotation.seed.annotator",
+    "SpanAnnotator": "annotation.spans",
     "load_starter": "modeling.loading",
 }
 __all__ = list(_PUBLIC)

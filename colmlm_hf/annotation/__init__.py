@@ -1,1 +1,1 @@
-"""Finding the spans of plain text."""
+"""Finding the facts of plain text: their spans, and their questions."""

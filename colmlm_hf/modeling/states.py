@@ -1,6 +1,6 @@
 """Running the model for keys and queries, with no LM head."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence, Sized
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,7 @@ from colmlm_hf.modeling.packing import attention_mask, pack
 _CPU_TOKENS, _GPU_TOKENS = 1024, 16384
 
 
-def batches(passages: Sequence[Passage], device: torch.device) -> Iterator[list[int]]:
+def batches(passages: Sequence[Sized], device: torch.device) -> Iterator[list[int]]:
     """Indices of passages of like length, up to a budget of tokens at a time."""
     budget = _CPU_TOKENS if device.type == "cpu" else _GPU_TOKENS
     batch: list[int] = []

@@ -1,21 +1,15 @@
 """A training run from a recipe: the `main` of `training/pretrain.py`."""
 
-import os
-import random
 import sys
 from collections.abc import Sequence
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-import torch
 from transformers import set_seed
-from trl import TrlParser
 
 from colmlm_hf.corpus.documents import Document
-from colmlm_hf.errors import CoLMLMError, first_line
-from colmlm_hf.hub.download import explain_failure, is_hub_id
-from colmlm_hf.indexing.readers import read_corpus
+from colmlm_hf.errors import CoLMLMError
 from colmlm_hf.modeling.adapters import add_lora, store_in_half_precision
 from colmlm_hf.modeling.config import PAPER_THRESHOLD
 from colmlm_hf.modeling.conversion import from_architecture
@@ -23,8 +17,9 @@ from colmlm_hf.modeling.keys import KeyRecipe, distinct_tokens
 from colmlm_hf.modeling.loading import load_model
 from colmlm_hf.modeling.saving import is_adapter
 from colmlm_hf.training.arguments import CoLMLMTrainingArguments, RunArguments
-from colmlm_hf.training.calibration import calibrate, subject_of
+from colmlm_hf.training.calibration import calibrate
 from colmlm_hf.training.collator import training_document
+from colmlm_hf.training.runs import check_output, hold_out, load_corpus, parse_settings, use_all_cores
 from colmlm_hf.training.trainer import CoLMLMTrainer
 
 # Their defaults are the paper's.
@@ -38,12 +33,7 @@ _LOSS_SETTINGS = (
 
 
 def parse(argv: Sequence[str] | None) -> tuple[RunArguments, CoLMLMTrainingArguments]:
-    try:
-        run, args = TrlParser((RunArguments, CoLMLMTrainingArguments)).parse_args_and_config(argv)
-    except (OSError, ValueError) as error:
-        raise CoLMLMError(f"Cannot use these settings: {first_line(error)}. See --help.") from error
-    if not run.dataset:
-        raise CoLMLMError("No corpus is named. Give --dataset, or a recipe with --config.")
+    run, args = parse_settings((RunArguments, CoLMLMTrainingArguments), argv)
     if bool(run.architecture) == bool(run.model_name_or_path):
         raise CoLMLMError("Give exactly one of --architecture and --model_name_or_path.")
     if run.lora_r and (run.architecture or is_adapter(run.model_name_or_path or "")):
@@ -55,37 +45,8 @@ def parse(argv: Sequence[str] | None) -> tuple[RunArguments, CoLMLMTrainingArgum
         for option in fields(args):
             if option.name in _LOSS_SETTINGS:
                 setattr(args, option.name, option.default)
-    output = Path(args.output_dir)
-    if output.exists() and any(output.iterdir()) and not args.resume_from_checkpoint:
-        raise CoLMLMError(f"{output} is not empty. Give another --output_dir, or --resume_from_checkpoint.")
+    check_output(args)
     return run, args
-
-
-def load_corpus(source: str, split: str) -> list[Document]:
-    rows: Any
-    if is_hub_id(source) and Path(source).suffix != ".jsonl":
-        from datasets import load_dataset
-
-        with explain_failure("data set", source):
-            rows = load_dataset(source, split=split)
-    else:
-        rows = read_corpus(Path(source))
-    documents = [training_document(row, f"{source}, row {number}") for number, row in enumerate(rows, 1)]
-    if not any(document.facts for document in documents):
-        raise CoLMLMError(f'{source} has no facts. Give its rows "facts", each with a span and a question.')
-    return documents
-
-
-def hold_out(documents: list[Document], count: int, seed: int) -> tuple[list[Document], list[Document]]:
-    """(training, held out). Documents that share a title stay together, since they may share facts."""
-    subjects = sorted({subject_of(document) for document in documents})
-    if count >= len(subjects):
-        raise CoLMLMError(f"calibration_documents is {count}, and the corpus has only {len(subjects)}. Lower it.")
-    held = set(random.Random(seed).sample(subjects, count))
-    return (
-        [document for document in documents if subject_of(document) not in held],
-        [document for document in documents if subject_of(document) in held],
-    )
 
 
 def fit_pooling(model: Any, tokenizer: Any, documents: list[Document]) -> None:
@@ -96,12 +57,10 @@ def fit_pooling(model: Any, tokenizer: Any, documents: list[Document]) -> None:
 
 def train(run: RunArguments, args: CoLMLMTrainingArguments) -> None:
     if run.use_all_cores:
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        torch.set_num_threads(max(1, cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1))))
+        use_all_cores()
     set_seed(args.seed)
-    documents, held_out = hold_out(
-        load_corpus(run.dataset or "", run.dataset_split), run.calibration_documents, args.seed
-    )
+    corpus = [training_document(one, "The corpus") for one in load_corpus(run.dataset or "", run.dataset_split)]
+    documents, held_out = hold_out(corpus, run.calibration_documents, args.seed)
     if run.architecture:
         model, tokenizer = from_architecture(run.architecture)
     else:

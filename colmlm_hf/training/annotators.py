@@ -1,0 +1,84 @@
+"""What the training runs of the two annotators share."""
+
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from peft import LoraConfig
+from transformers import set_seed
+
+from colmlm_hf.corpus.documents import Document
+from colmlm_hf.errors import CoLMLMError
+from colmlm_hf.modeling.adapters import store_in_half_precision
+from colmlm_hf.modeling.devices import choose_dtype
+from colmlm_hf.training.arguments import option
+from colmlm_hf.training.runs import check_output, hold_out, load_corpus, parse_settings, use_all_cores
+
+
+@dataclass
+class AnnotatorArguments:
+    """The corpus and the backbone of an annotator."""
+
+    dataset: str | None = option(None, "An annotated corpus: a file, a folder, or a Hub data set's id.")
+    dataset_split: str = option("train", "The split of a Hub data set.")
+    held_out_documents: int = option(0, "Documents kept out of training, to evaluate on.")
+    model_name_or_path: str | None = option(None, "The backbone.")
+    model_revision: str | None = option(None, "Its commit on the Hub.")
+    lora_r: int = option(0, "The rank of a LoRA adapter on every linear layer; 0 trains all weights.")
+    lora_alpha: int = option(32, "LoRA's scale.")
+    lora_dropout: float = option(0.0, "Dropout before LoRA.")
+    bf16_where_fast: bool = option(False, "Turn bf16 on if the processor has it, and off if not.")
+    use_all_cores: bool = option(False, "Share all cores among the processes; `accelerate launch` gives each one.")
+
+    def backbone(self) -> str:
+        """Named so that an adapter finds it again from any folder."""
+        path = Path(self.model_name_or_path or "")
+        return str(path.resolve()) if path.exists() else self.model_name_or_path or ""
+
+    def loading(self, args: Any) -> dict[str, Any]:
+        """Frozen weights need no fp32 copy."""
+        dtype = "bfloat16" if args.bf16 and self.lora_r else "float32"
+        return {"revision": self.model_revision, "dtype": dtype, "use_safetensors": True, "trust_remote_code": False}
+
+    def lora(self, **options: Any) -> LoraConfig:
+        return LoraConfig(
+            r=self.lora_r,
+            lora_alpha=self.lora_alpha,
+            lora_dropout=self.lora_dropout,
+            target_modules="all-linear",
+            revision=self.model_revision,
+            **options,
+        )
+
+
+def save(trainer: Any, run: AnnotatorArguments) -> Path:
+    trainer.save_model()
+    folder = Path(trainer.args.output_dir)
+    if trainer.is_world_process_zero():
+        (folder / "training_args.bin").unlink(missing_ok=True)  # a pickle
+        if run.lora_r:
+            store_in_half_precision(folder)
+    return folder
+
+
+def launch(
+    kinds: tuple[type, type],
+    train: Callable[[Any, Any, list[Document], list[Document]], None],
+    argv: Sequence[str] | None,
+) -> None:
+    try:
+        run, args = parse_settings(kinds, argv)
+        if not run.model_name_or_path:
+            raise CoLMLMError("No backbone is named. Give --model_name_or_path, or a recipe with --config.")
+        if run.bf16_where_fast and str(choose_dtype("auto", args.device)) == "torch.bfloat16":
+            on_cpu = ["--use_cpu", "true"] * (args.device.type == "cpu")
+            run, args = parse_settings(kinds, [*(sys.argv[1:] if argv is None else argv), "--bf16", "true", *on_cpu])
+        check_output(args)
+        if run.use_all_cores:
+            use_all_cores()
+        set_seed(args.seed)
+        train(run, args, *hold_out(load_corpus(run.dataset, run.dataset_split), run.held_out_documents, args.seed))
+    except CoLMLMError as error:
+        sys.exit(f"error: {error}")
