@@ -9,6 +9,7 @@ from typing import Any, Self
 import numpy as np
 
 from colmlm_hf import KnowledgeBase
+from colmlm_hf.corpus.documents import Document
 from colmlm_hf.indexing.encoder import KeyEncoder
 from colmlm_hf.knowledge import copying
 from colmlm_hf.knowledge.manifest import TOKENIZER, Manifest
@@ -55,6 +56,9 @@ class _Encoder(KeyEncoder):
         keys = self.base.vectors([text[fact.start : fact.end] for text, facts in waiting for fact in facts])
         parts = np.split(keys, np.cumsum([len(facts) for _, facts in waiting])[:-1])
         return [(part, [(0, fact.end) for fact in facts]) for part, (_, facts) in zip(parts, waiting, strict=False)]
+
+    def with_spans(self, documents: Sequence[Document], spans: str) -> list[Document]:
+        return super().with_spans(documents, "rules")
 
     def queries(self, questions: Sequence[str]) -> np.ndarray:
         return self.base.vectors(questions)

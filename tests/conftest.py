@@ -24,6 +24,12 @@ def own_layers(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("COLMLM_HOME", str(tmp_path_factory.mktemp("home")))
 
 
+@pytest.fixture(autouse=True)
+def spans_by_rule(request, monkeypatch):
+    if not request.node.get_closest_marker("starter"):
+        monkeypatch.setattr("colmlm_hf.indexing.spanning.DEFAULT", "rules")
+
+
 @pytest.fixture
 def trivial(tmp_path):
     return TrivialBase.start(tmp_path / "trivial")
@@ -81,3 +87,18 @@ def colmlm(capsys):
         return Run(stop.value.code or 0, *capsys.readouterr())
 
     return run
+
+
+@pytest.fixture(scope="session")
+def tagger(tmp_path_factory):
+    from tiny_annotators import train
+
+    return train("span", tmp_path_factory.mktemp("tagger"), "--max_steps", 60, "--max_length", 64)
+
+
+@pytest.fixture(scope="session")
+def asker(tmp_path_factory):
+    from tiny_annotators import train
+
+    flags = "--format", "compact", "--document_length", 128, "--max_length", 512, "--activation_checkpointing", "false"
+    return train("question", tmp_path_factory.mktemp("asker"), "--max_steps", 200, *flags)

@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from colmlm_hf.annotation.rules import with_spans
 from colmlm_hf.corpus.documents import parse_document
 from colmlm_hf.indexing.adding import to_store
 from colmlm_hf.indexing.forgetting.copies import fact_copies, person_mentions
@@ -19,7 +20,7 @@ MIRA = name_of("Mira Oxley")
 
 
 def document_of(marked, title=""):
-    return to_store(parse_document({"title": title, "text": re.sub("[{}]", "", marked)}, ""))
+    return to_store(with_spans(parse_document({"title": title, "text": re.sub("[{}]", "", marked)}, "")))
 
 
 def check(marked, value="Tarvik", title="", subject=MIRA):

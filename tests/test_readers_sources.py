@@ -61,7 +61,7 @@ def test_globs_generators_of_paths_and_odd_names():
         ("docs/*.pdf", "matches no readable file"),
         ("empty", "empty has no readable file"),
         ("docs/kb", "knowledge base's folder"),
-        ("docs/c/photo.png", "Cannot index docs/c/photo.png"),
+        ("docs/c/photo.png", "Cannot read docs/c/photo.png"),
         ("Was Mira born in Tarvik?", 'pass [{"text": ...}]'),
         ("Mira sails. " * 500, 'pass [{"text": ...}]'),
         ("", "A path is empty"),

@@ -82,7 +82,8 @@ class PaperFormat(Format):
         if not tokenizer.chat_template:
             raise CoLMLMError("The paper's format needs a chat template. Give an instruction-tuned model.")
         turn = [{"role": "user", "content": "\0"}]
-        self._before, self._after = tokenizer.apply_chat_template(turn, tokenize=False, add_generation_prompt=True).split("\0")  # fmt: skip
+        chat = tokenizer.apply_chat_template(turn, tokenize=False, add_generation_prompt=True)
+        self._before, self._after = chat.split("\0")
         reserved = {*self._TAGS, *(token for token in tokenizer.get_added_vocab() if len(token.strip()) > 1)}
         self._reserved = re.compile("|".join(f"{re.escape(one[0])}(?={re.escape(one[1:])})" for one in reserved))
 

@@ -1,13 +1,16 @@
 """Spans by rule, for English: quoted titles, identifiers, dates, names, short descriptions, and numbers with units."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
+from colmlm_hf.annotation.annotator import Annotator, Outcome
 from colmlm_hf.annotation.phrases import Phrases
 from colmlm_hf.annotation.quantities import DATE, IDENTIFIER, NUMBER, QUOTED
 from colmlm_hf.corpus.documents import MAX_VALUE_CHARACTERS, Document, Fact
 
+RULES = "rules"  # in place of a span annotator's name
 _MAX_QUOTED_WORDS = 12
 _YEAR = re.compile(r"1\d{3}|20\d\d")
 _TABLE_ROW = re.compile(r"^- [^:;\n]{1,40}: [^;\n]*; .*", re.MULTILINE)
@@ -66,3 +69,11 @@ def _without_subject(spans: list[tuple[int, int]], text: str, title: str) -> lis
 
 def with_spans(document: Document) -> Document:
     return replace(document, facts=tuple(Fact(*span) for span in find_spans(document.text, document.title)))
+
+
+class RuleAnnotator(Annotator):
+    def annotate(self, documents: Sequence[Document], rank: int | None = None) -> list[Outcome]:
+        return [Outcome(with_spans(document)) for document in documents]
+
+    def identity(self) -> dict[str, Any]:
+        return {"span annotator": RULES}

@@ -86,7 +86,9 @@ def _score(model: Any, windows: list[list[int]]) -> list[np.ndarray]:
     letters = {int(index): name[:1].upper() for index, name in model.config.id2label.items()}
     columns = [[index for index, letter in letters.items() if letter == label] for label in LABELS]
     scores = {}
-    for indices in batches(windows, model.device):
+    # A CPU gains little from batches, and without them a document's spans never depend on its neighbours' padding.
+    alone = ([index] for index in range(len(windows)))
+    for indices in alone if model.device.type == "cpu" else batches(windows, model.device):
         rows = [torch.tensor(windows[index], device=model.device) for index in indices]
         ids = pad_sequence(rows, batch_first=True, padding_value=model.config.pad_token_id or 0)
         mask = pad_sequence([torch.ones_like(row) for row in rows], batch_first=True)

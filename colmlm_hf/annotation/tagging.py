@@ -2,6 +2,7 @@
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -70,7 +71,7 @@ class Tagged:
             if token < len(self.starts) and self.starts[token] < end:
                 words[token] = words.get(token, (start, end))[0], end
         places = list(words.values())
-        new_line = [True, *("\n\n" in self.text[a[1] : b[0]] for a, b in zip(places, places[1:], strict=False))]
+        new_line = [True, *("\n\n" in self.text[a[1] : b[0]] for a, b in pairwise(places))]
         lean = np.array([0, bias, bias / 2])
         spans: list[tuple[int, int]] = []
         for (start, end), label in zip(

@@ -16,6 +16,7 @@ from colmlm_hf.cli.options import (
     LayerOption,
     ModelOption,
     QuantizeOption,
+    SpansOption,
     load,
     open_base,
 )
@@ -67,6 +68,7 @@ def rekey(
         typer.Option("--model", help='The new model: a folder, a Hub id, or "starter" for the installed one.'),
     ] = None,
     respan: Annotated[bool, typer.Option("--respan", help="Find the spans anew too.")] = False,
+    spans: SpansOption = None,
     out: Annotated[Path | None, typer.Option(help="Write a new base here, and leave this one.")] = None,
     layer: LayerOption = None,
     device: DeviceOption = Device.auto,
@@ -77,7 +79,7 @@ def rekey(
     base = open_base(kb, layer, None, device, dtype)
     new = load(model, device, dtype) if model else ()
     with progress_bar("Rekeying documents") as progress:
-        base = base.rekey(*new, respan=respan, out=out, progress=progress)
+        base = base.rekey(*new, respan=respan, spans=spans, out=out, progress=progress)
     emit(base.info(), as_json, _describe_base)
 
 

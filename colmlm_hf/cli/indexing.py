@@ -1,33 +1,19 @@
 """`colmlm index`."""
 
 import shutil
-import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 from rich.filesize import decimal
 
-from colmlm_hf.cli.options import (
-    Device,
-    DeviceOption,
-    Dtype,
-    DtypeOption,
-    EncodingOption,
-    FactoryOption,
-    JsonOption,
-    LayerOption,
-    ModelOption,
-    PresetOption,
-    QuantizeOption,
-    check_preset,
-    load,
-    open_base,
-)
-from colmlm_hf.cli.output import emit, plural, progress_bar
+from colmlm_hf.cli import options as shared
+from colmlm_hf.cli.options import Device, Dtype, Engine, check_preset, load, open_base
+from colmlm_hf.cli.output import emit, plural, progress_bar, tell_skipped
 from colmlm_hf.errors import CoLMLMError
 from colmlm_hf.hub.download import is_hub_id
 from colmlm_hf.indexing.jobs import IndexOptions, SourcesRefused, check_found, index_sources
@@ -38,57 +24,58 @@ from colmlm_hf.knowledge.layers import Pin, default_layer
 from colmlm_hf.knowledge.manifest import MANIFEST
 from colmlm_hf.knowledge.reader import is_base
 from colmlm_hf.knowledge.records import Record
-
-
-def _reading(text: str, *names: str) -> Any:
-    return typer.Option(*names, help=text, rich_help_panel="Reading")
+from colmlm_hf.pipeline.cluster import connect
+from colmlm_hf.pipeline.index_shards import Access, index_shards, merge_shards
 
 
 def _again(text: str, name: str) -> Any:
     return typer.Option(name, help=text, rich_help_panel="Indexing again")
 
 
-def _scale(text: str) -> Any:
-    return typer.Option(help=text, rich_help_panel="Scale")
-
-
 def index(
-    paths: Annotated[list[str], typer.Argument(help="Files, folders, globs, Hub data sets, or - for standard input.")],
+    paths: shared.PathsArgument,
     kb: Annotated[str, typer.Option("--kb", help="The knowledge base's folder.")],
-    text_column: Annotated[str | None, _reading("The column with the text.")] = None,
-    title_column: Annotated[str | None, _reading("The column with the title.")] = None,
-    id_column: Annotated[str | None, _reading('The column with the id; "" for none.')] = None,
-    encoding: EncodingOption = None,
-    file_format: Annotated[str | None, _reading("Such as jsonl or csv, where no suffix tells.", "--format")] = None,
-    split: Annotated[str | None, _reading("Of a Hub data set; train by default.")] = None,
-    subset: Annotated[str | None, _reading("Of a Hub data set.")] = None,
+    spans: shared.SpansOption = None,
+    text_column: shared.TextColumnOption = None,
+    title_column: shared.TitleColumnOption = None,
+    id_column: shared.IdColumnOption = None,
+    encoding: shared.EncodingOption = None,
+    file_format: shared.FormatOption = None,
+    split: shared.SplitOption = None,
+    subset: shared.SubsetOption = None,
+    read_markup: shared.ReadMarkupOption = None,
     sync: Annotated[bool, _again("Also remove files that have gone from the named folders.", "--sync")] = False,
     dry_run: Annotated[bool, _again("Only say what would change, and estimate disk and memory.", "--dry-run")] = False,
     overwrite_edits: Annotated[bool, _again("Let the sources undo edits and deletions.", "--overwrite-edits")] = False,
     moved: Annotated[bool, _again("The sources are in a new place, and keep their ids.", "--moved")] = False,
-    shard: Annotated[str | None, _scale("I/N: take one of N parts of the documents, for `kb merge`.")] = None,
-    index_factory: FactoryOption = None,
-    quantize: QuantizeOption = False,
-    quantizer: Annotated[str | None, _scale("Store keys as codes of this quantized base's quantizer.")] = None,
-    layer: LayerOption = None,
-    model: ModelOption = None,
-    preset: PresetOption = None,
-    device: DeviceOption = Device.auto,
-    dtype: DtypeOption = Dtype.auto,
-    as_json: JsonOption = False,
+    shard: Annotated[str | None, shared.scale("I/N: take one of N parts of the documents, for `kb merge`.")] = None,
+    engine: shared.EngineOption = Engine.local,
+    workers: shared.WorkersOption = None,
+    index_factory: shared.FactoryOption = None,
+    quantize: shared.QuantizeOption = False,
+    quantizer: Annotated[str | None, shared.scale("Store keys as codes of this quantized base's quantizer.")] = None,
+    layer: shared.LayerOption = None,
+    model: shared.ModelOption = None,
+    preset: shared.PresetOption = None,
+    device: shared.DeviceOption = Device.auto,
+    dtype: shared.DtypeOption = Dtype.auto,
+    as_json: shared.JsonOption = False,
 ) -> None:
     """Create a knowledge base from documents, or bring one up to date with them."""
     folder = Path(kb).expanduser()
-    reading = ReadOptions(text_column, title_column, id_column, encoding, split, subset, file_format)
-    options = IndexOptions(sync, dry_run, overwrite_edits, moved, shard, index_factory, quantize, quantizer)
-    found = find_sources(paths, reading, exclude=[folder])
+    reading = ReadOptions(text_column, title_column, id_column, encoding, split, subset, file_format, read_markup)
+    options = IndexOptions(sync, dry_run, overwrite_edits, moved, shard, index_factory, quantize, quantizer, spans)
+    shared.check_engine(engine, workers, paths, shard=shard, dry_run=dry_run)
+    find = partial(find_sources, paths, reading, exclude=[folder])
+    found = find()
     check_found(found, options)
+    here = Device.cpu if engine == Engine.ray else device  # the GPUs are the workers'
 
     @contextmanager
     def opened() -> Iterator[KnowledgeBase]:
         # "org/name" is a folder to create if there is a folder "org" to create it in.
         if is_base(folder) or (is_hub_id(kb) and not folder.parent.is_dir() and _is_on_hub(kb, layer)):
-            base = open_base(kb, layer, model, device, dtype)
+            base = open_base(kb, layer, model, here, dtype)
             check_preset(base, preset)
             yield base
             return
@@ -96,7 +83,7 @@ def index(
             raise CoLMLMError(f"There is no knowledge base at {kb} to put a layer over. Check the path.")
         existed = check_free(folder).exists()
         with tempfile.TemporaryDirectory() as scratch:
-            base = KnowledgeBase.create(scratch if dry_run else folder, *load(model, device, dtype), key_recipe=preset)
+            base = KnowledgeBase.create(scratch if dry_run else folder, *load(model, here, dtype), key_recipe=preset)
             try:
                 yield base
             except CoLMLMError:
@@ -110,12 +97,20 @@ def index(
         info = base.info()
         emit(Record(documents=info.documents, facts=info.facts, **result), as_json, _describe)
 
-    if found.skipped:
-        print(f"Passed over {plural(len(found.skipped), 'file')} of other types: {found.skipped[:5]}", file=sys.stderr)
+    def run(base: KnowledgeBase) -> Record:
+        if engine == Engine.local:
+            with progress_bar("Indexing", counted=False) as progress:
+                return index_sources(base, base._encoder(), found, options, progress)
+        access = Access(find, partial(open_base, kb, layer, model, device, dtype))
+        with connect(workers, device) as cluster, progress_bar("Indexing shards", counted=False) as progress:
+            shards = index_shards(base, access, options, cluster, progress)
+        with progress_bar("Merging", counted=False) as progress:
+            return merge_shards(base, shards, found, options, progress)
+
+    tell_skipped(found.skipped)
     with opened() as base:
         try:
-            with progress_bar("Indexing", counted=False) as progress:
-                result = index_sources(base, base._encoder(), found, options, progress)
+            result = run(base)
         except SourcesRefused as error:
             if error.report.added_documents or error.report.unchanged_documents or error.report.removed_documents:
                 report(base, error.report)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import typer
 
-from colmlm_hf.cli import answering, care, demo, forgetting, indexing, kb, models
+from colmlm_hf.cli import annotating, answering, care, demo, forgetting, indexing, kb, models
 from colmlm_hf.cli.output import show
 from colmlm_hf.errors import CoLMLMError
 
@@ -21,6 +21,7 @@ for command in (
     answering.ask,
     answering.generate,
     forgetting.forget,
+    annotating.annotate,
     models.export,
     models.env,
 ):

@@ -1,5 +1,6 @@
 """Options that several commands share, and opening what they name."""
 
+import os
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any
@@ -30,6 +31,37 @@ class Preset(StrEnum):
     paper = "paper"
 
 
+class Engine(StrEnum):
+    local = "local"
+    ray = "ray"
+
+
+def _reading(text: str, *names: str) -> Any:
+    return typer.Option(*names, help=text, rich_help_panel="Reading")
+
+
+def scale(text: str, **limits: Any) -> Any:
+    return typer.Option(help=text, rich_help_panel="Scale", **limits)
+
+
+PathsArgument = Annotated[
+    list[str], typer.Argument(help="Files, folders, globs, Hub data sets, or - for standard input.")
+]
+TextColumnOption = Annotated[str | None, _reading("The column with the text.")]
+TitleColumnOption = Annotated[str | None, _reading("The column with the title.")]
+IdColumnOption = Annotated[str | None, _reading('The column with the id; "" for none.')]
+FormatOption = Annotated[str | None, _reading("Such as jsonl or csv, where no suffix tells.", "--format")]
+SplitOption = Annotated[str | None, _reading("Of a Hub data set; train by default.")]
+SubsetOption = Annotated[str | None, _reading("Of a Hub data set.")]
+ReadMarkupOption = Annotated[
+    bool | None, _reading("Whether the paper's <FACT> tags in a text are its facts.", "--read-markup/--no-read-markup")
+]
+SpansOption = Annotated[
+    str | None,
+    typer.Option("--spans", help='What finds spans: "starter", "rules", or an annotator\'s folder or Hub id.'),
+]
+EngineOption = Annotated[Engine, scale("ray spreads the work over this machine's GPUs, or the cluster at RAY_ADDRESS.")]
+WorkersOption = Annotated[int | None, scale("For Ray. By default one for each GPU, else for every four cores.", min=1)]
 KbOption = Annotated[str, typer.Option("--kb", help="The knowledge base: a folder or a Hub id.")]
 ModelOption = Annotated[
     str | None, typer.Option("--model", help="A folder or Hub id. By default the base's own model, else the starter.")
@@ -65,6 +97,27 @@ QuantizeOption = Annotated[
 ]
 
 
+def refuse(when: str, **options: Any) -> None:
+    """An error if one of `options` was given, since it would be ignored."""
+    for name, value in options.items():
+        if value is not None and value is not False:
+            raise CoLMLMError(f"--{name.replace('_', '-')} does not apply {when}. Leave it out.")
+
+
+def check_engine(engine: Engine, workers: int | None, paths: list[str], **local_only: Any) -> None:
+    if engine == Engine.local:
+        return refuse("without --engine ray", workers=workers)
+    if any(path == "-" or (os.path.exists(path) and Path(path).is_fifo()) for path in paths):  # noqa: PTH110
+        raise CoLMLMError("Ray's workers cannot read a pipe. Save it as a file.")
+    return refuse("with --engine ray", **local_only)
+
+
+def quiet_loading() -> None:
+    from transformers.utils import logging
+
+    logging.disable_progress_bar()
+
+
 def open_base(
     kb: str,
     layer: Path | None = None,
@@ -84,11 +137,9 @@ def open_base(
 def load(model: str | None, device: str, dtype: str, kb: KnowledgeBase | None = None) -> tuple[Any, Any]:
     """The named model, else the base's own, else the starter. The base is given it for its keys."""
     with working("Loading the model"):
-        from transformers.utils import logging
-
         from colmlm_hf.modeling.loading import load_model, load_starter
 
-        logging.disable_progress_bar()
+        quiet_loading()
         if model == "starter" and not Path(model).exists():
             loaded = load_starter(device=str(device), dtype=str(dtype))
         elif model is not None:

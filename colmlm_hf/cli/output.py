@@ -2,6 +2,7 @@
 
 import json
 import re
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, TextIO
@@ -15,9 +16,18 @@ _CONSOLE = Console(stderr=True)  # one, so that a spinner can show under a progr
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
+def printable(text: str) -> str:
+    """Text that may come from a document, which must not be able to steer the terminal."""
+    return _CONTROL_CHARACTERS.sub("\ufffd", text)
+
+
 def show(text: str = "", file: TextIO | None = None) -> None:
-    """Print text that may come from a document, which must not be able to steer the terminal."""
-    print(_CONTROL_CHARACTERS.sub("\ufffd", text), file=file, flush=True)
+    print(printable(text), file=file, flush=True)
+
+
+def tell_skipped(names: list[str]) -> None:
+    if names:
+        show(f"Passed over {plural(len(names), 'file')} of other types: {names[:5]}", sys.stderr)
 
 
 def emit(result: Mapping[str, Any], as_json: bool, describe: Callable[[Any], str]) -> None:
@@ -29,7 +39,9 @@ def working(description: str) -> AbstractContextManager[Any]:
 
 
 @contextmanager
-def progress_bar(description: str, wanted: bool = True, counted: bool = True) -> Iterator[Callable[[int, int], None]]:
+def progress_bar(
+    description: str, wanted: bool = True, counted: bool = True
+) -> Iterator[Callable[[int, int | None], None]]:
     """Yields a function to call with the amount done and the total."""
     columns = *Progress.get_default_columns(), *([MofNCompleteColumn()] if counted else [])
     # Results may be printed above the bar only if they are going to the terminal anyway.

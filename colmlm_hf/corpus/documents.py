@@ -9,6 +9,7 @@ from typing import Any
 
 from colmlm_hf.errors import CoLMLMError
 
+CORPUS_VERSION = 1  # of a row. One without the field has this first form
 MAX_VALUE_CHARACTERS = 1000
 MAX_DOCUMENT_CHARACTERS = 20_000_000
 
@@ -78,6 +79,10 @@ def parse_document(row: Any, where: str) -> Document:
 def _parse(row: Any) -> Document:
     if not isinstance(row, Mapping):
         raise CoLMLMError(f'expected an object such as {{"text": "..."}}, not {type(row).__name__}.')
+    if type(version := row.get("format_version")) is int and version > CORPUS_VERSION:
+        raise CoLMLMError(
+            f"the row has format {version}, and this code reads up to {CORPUS_VERSION}. Upgrade colmlm-hf."
+        )
     if row.get("text") is None:
         raise CoLMLMError(f'no "text" among the fields {list(row)}. Put the document in "text".')
     text = check_text(row["text"], '"text"')

@@ -1,10 +1,10 @@
 """Indexing sources into a base that may already have them."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
-from colmlm_hf.annotation.rules import with_spans
+from colmlm_hf.corpus.batches import in_batches
 from colmlm_hf.corpus.documents import Document
 from colmlm_hf.errors import CoLMLMError
 from colmlm_hf.indexing.carrying import carry
@@ -26,6 +26,7 @@ CHUNK_CHARACTERS = 30_000
 
 @dataclass(frozen=True)
 class Rules:
+    spans: str
     sync: bool = False
     dry_run: bool = False
     overwrite_edits: bool = False
@@ -34,8 +35,7 @@ class Rules:
 
 
 def to_store(document: Document) -> StoredDocument:
-    spans = (with_spans(document) if document.facts is None else document).facts or ()
-    facts = [StoredFact(span.start, span.end) for span in spans]
+    facts = [StoredFact(span.start, span.end) for span in document.facts or ()]
     return StoredDocument(document.id, document.title, document.text, document.metadata, facts)
 
 
@@ -68,23 +68,29 @@ class Indexing:
         if self._orphans:
             known = (arrival for one in survey.sources if one.repeatable for arrival in survey.arrivals(one))
             self._successors = successors(self._orphans, known, self.memory)
-        for source in survey.sources:
-            arrivals = survey.arrivals(source)
-            while True:
-                try:
-                    if (arrival := next(arrivals, None)) is None:
-                        break
-                    if not source.repeatable:
-                        survey.check_streamed(source, arrival)
-                except CoLMLMError as error:
-                    survey.problems.append(str(error))
-                    break
-                self._take(source, arrival)
+        for batch in in_batches(self._arrivals(), lambda pair: len(pair[1].document.text), CHUNK_CHARACTERS):
+            new = [arrival.document for _, arrival in batch if not arrival.unchanged]
+            spanned = iter(self.encoder.with_spans(new, self.options.spans))
+            for source, arrival in batch:
+                self._take(source, arrival if arrival.unchanged else arrival._replace(document=next(spanned)))
                 if self._waiting >= CHUNK_CHARACTERS:
                     self._store()
         self._store(list(survey.vanished))
         self._tell()
         return Record(self.report, skipped_files=found.skipped, problems=survey.problems)
+
+    def _arrivals(self) -> Iterator[tuple[Source, Arrival]]:
+        for source in self.survey.sources:
+            try:
+                for arrival in self.survey.arrivals(source):
+                    if not source.repeatable:
+                        self.survey.check_streamed(source, arrival)
+                    yield source, arrival
+            except CoLMLMError as error:
+                self.survey.problems.append(str(error))
+
+    def _to_store(self, document: Document) -> StoredDocument:
+        return to_store(*self.encoder.with_spans([document], self.options.spans))
 
     def _read(self, number: int) -> StoredDocument:
         with self.writer.store.reading() as db:
@@ -105,7 +111,7 @@ class Indexing:
         ):
             return report.held_out.append(document.id)
 
-        given = to_store(document)
+        given = self._to_store(document)
         new = self.memory.hold_out(given)
         if new is not given:
             report.held_out.append(document.id)
@@ -134,7 +140,7 @@ class Indexing:
         given, head = arrival.document, arrival.stored
         metadata, key = given.metadata, source_key(source)
         if head and self.memory.is_salted(head.source_hash):
-            whole = to_store(given)
+            whole = self._to_store(given)
             if (held := self.memory.hold_out(whole)) is not whole:
                 self.report.held_out.append(given.id)
                 metadata = held.metadata if held else {}

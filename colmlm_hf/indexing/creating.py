@@ -13,7 +13,7 @@ from colmlm_hf.knowledge import copying
 from colmlm_hf.knowledge.codec import Codec
 from colmlm_hf.knowledge.files import flush
 from colmlm_hf.knowledge.manifest import ADAPTER, TOKENIZER, Manifest
-from colmlm_hf.knowledge.schema import Inherited
+from colmlm_hf.knowledge.schema import NOTHING, Inherited
 from colmlm_hf.knowledge.writer import Writer
 from colmlm_hf.modeling import adapters
 from colmlm_hf.modeling.key_space import PROBES
@@ -49,7 +49,7 @@ def start_base(
     model: Any,
     tokenizer: Any,
     key_recipe: str | None,
-    inherited: Inherited = (0, 0, 0, None),
+    inherited: Inherited = NOTHING,
     job: Sequence[object] = (),
 ) -> Writer:
     """The draft of an empty base for `model`."""

@@ -6,7 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from colmlm_hf.corpus.documents import Document
 from colmlm_hf.errors import CoLMLMError
+from colmlm_hf.indexing.spanning import SpanFinder
 from colmlm_hf.knowledge.codec import Codec
 from colmlm_hf.knowledge.reader import KnowledgeBaseReader
 from colmlm_hf.knowledge.rows import StoredDocument
@@ -20,8 +22,10 @@ _RECALLED_TOKENS = 12
 class KeyEncoder:
     """With no `get_model`, changes leave facts without keys."""
 
-    def __init__(self, base: KnowledgeBaseReader, get_model: Callable[[], Any] | None) -> None:
-        self.base, self._get_model = base, get_model
+    def __init__(
+        self, base: KnowledgeBaseReader, get_model: Callable[[], Any] | None, finder: SpanFinder | None = None
+    ) -> None:
+        self.base, self._get_model, self._finder = base, get_model, finder or SpanFinder()
 
     def _parts(self) -> tuple[Any, Any, Any]:
         if self._get_model is None:
@@ -30,6 +34,12 @@ class KeyEncoder:
         from colmlm_hf.modeling.key_space import model_for, recipe_of
 
         return model_for(check_model(self._get_model()), self.base), self.base.tokenizer, recipe_of(self.base)
+
+    def with_spans(self, documents: Sequence[Document], spans: str) -> list[Document]:
+        """`spans` names what finds them, for the documents that have none given."""
+        bare = [document for document in documents if document.facts is None]
+        found = iter(self._finder(spans, bare, lambda: self._parts()[0]) if bare else ())
+        return [next(found) if document.facts is None else document for document in documents]
 
     def keys(self, documents: Sequence[StoredDocument], advance: Advance | None = None) -> list[Keys]:
         """For each document, the keys of its facts that have none."""

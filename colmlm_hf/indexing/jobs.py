@@ -1,5 +1,6 @@
 """What `add_documents` and `add` do around the indexing itself: checks first, and the index's upkeep after."""
 
+import logging
 import re
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
@@ -8,6 +9,7 @@ from pathlib import Path
 
 from colmlm_hf.corpus.documents import Fact, check_text, check_value, parse_document
 from colmlm_hf.errors import CoLMLMError
+from colmlm_hf.indexing import spanning
 from colmlm_hf.indexing.adding import Indexing, Rules, to_store
 from colmlm_hf.indexing.encoder import KeyEncoder
 from colmlm_hf.indexing.forgetting.memory import Memory
@@ -19,6 +21,7 @@ from colmlm_hf.knowledge.records import Record
 from colmlm_hf.knowledge.rows import find_document
 from colmlm_hf.knowledge.writer import Writer, holding_still, writing
 
+logger = logging.getLogger(__name__)
 NOTE = "note-"  # begins the id of a sentence that was added alone
 
 
@@ -40,6 +43,7 @@ class IndexOptions:
     index_factory: str | None = None
     quantize: bool = False
     quantizer: str | Path | KnowledgeBaseReader | None = None
+    spans: str | Path | None = None
 
 
 def parse_shard(shard: str | tuple[int, int] | None) -> tuple[int, int] | None:
@@ -78,7 +82,9 @@ def index_sources(
     base: KnowledgeBaseReader, encoder: KeyEncoder, found: Found, options: IndexOptions, progress: Progress | None
 ) -> Record:
     check_found(found, options)
-    rules = Rules(options.sync, options.dry_run, options.overwrite_edits, options.moved, parse_shard(options.shard))
+    before, shard = spanning.recorded(base._store), parse_shard(options.shard)
+    spans = before if options.spans is None else spanning.checked_name(options.spans)
+    rules = Rules(spans, options.sync, options.dry_run, options.overwrite_edits, options.moved, shard)
     if options.index_factory not in (None, "auto"):
         kinds.new_index(options.index_factory, base.manifest.dimension)
     if base.read_only and (options.quantize or options.quantizer):
@@ -88,6 +94,8 @@ def index_sources(
     access: AbstractContextManager[Writer] = holding_still(base) if options.dry_run else writing(base)
     with access as writer:
         if not options.dry_run:
+            if spans != before:
+                spanning.record(writer.store, spans)
             if options.index_factory:
                 upkeep.set_factory(writer, options.index_factory)
             if options.quantizer:
@@ -104,6 +112,8 @@ def index_sources(
         else:
             upkeep.settle(writer, report.added_facts)
     base._stamp()
+    if spans != before and report.unchanged_documents:
+        logger.warning("Unchanged documents keep the spans that they have. `colmlm kb rekey --respan` finds them anew.")
     if report.problems:
         raise SourcesRefused(report)
     return report
@@ -126,9 +136,10 @@ def add_note(
     spans = [_place(text, check_value(value).strip()) for value in values]
     row = {"title": title, "text": text, "facts": [{"start": one.start, "end": one.end} for one in spans] or None}
     document = parse_document(row, "The sentence")
-    note = replace(to_store(document), source_hash=bytes.fromhex(document.content_hash()))
+    (spanned,) = encoder.with_spans([document], spanning.recorded(base._store))
+    note = replace(to_store(spanned), source_hash=bytes.fromhex(document.content_hash()))
     if not note.facts:
-        raise CoLMLMError("No name, date or number was found in the sentence. Say which words to look up with --value.")
+        raise CoLMLMError("No fact was found in the sentence. Say which words to look up with --value.")
     with writing(base) as writer:
         if not allow_forgotten and Memory(writer.private).hold_out(note) is not note:
             raise CoLMLMError("That was forgotten, and is held out. To store it after all, give --allow-forgotten.")

@@ -3,12 +3,13 @@
 import logging
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import fields
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
 from colmlm_hf.corpus.documents import check_text, check_value
 from colmlm_hf.errors import CoLMLMError
-from colmlm_hf.indexing import editing, rekeying
+from colmlm_hf.indexing import editing, rekeying, spanning
 from colmlm_hf.indexing.encoder import KeyEncoder
 from colmlm_hf.indexing.forgetting.forget import Forgetting
 from colmlm_hf.indexing.forgetting.memory import Memory
@@ -112,7 +113,7 @@ class KnowledgeBase(KnowledgeBaseReader):
         whole; once the others are in, an error names it, and holds the report as `error.report`. `progress` is called
         with the characters done and their total. The options are those of `colmlm index` (docs/knowledge-base.md).
         """
-        groups = [{field.name for field in fields(kind)} for kind in (ReadOptions, IndexOptions)]
+        groups = [{field.name for field in fields(kind)} - {"verbatim"} for kind in (ReadOptions, IndexOptions)]
         if unknown := sorted(options.keys() - groups[0] - groups[1]):
             raise CoLMLMError(f"add_documents has no option {unknown}. Check the spelling.")
         reading, indexing = ({name: options[name] for name in group & options.keys()} for group in groups)
@@ -219,14 +220,19 @@ class KnowledgeBase(KnowledgeBaseReader):
         tokenizer: Any = None,
         *,
         respan: bool = False,
+        spans: str | Path | None = None,
         out: str | Path | None = None,
         progress: Progress | None = None,
     ) -> Self:
         """Compute all keys with `model`, in place or in the new folder `out`, and return that base.
 
-        Fact ids and edits stay, and an interrupted call carries on. `respan` finds the spans anew. With no arguments,
-        it only gives keys to the facts that lack one.
+        Fact ids and edits stay, and an interrupted call carries on. `respan` finds the spans anew, as the base
+        last did or with the annotator `spans`. With no arguments, it only gives keys to the facts that lack one.
         """
+        if spans is not None and not respan:
+            raise CoLMLMError("--spans says what finds the spans anew. Give --respan too.")
+        if respan:
+            spans = spanning.checked_name(spanning.recorded(self._store) if spans is None else spans)
         if model is None and not respan and out is None:
             with writing(self) as writer:
                 rekeying.fill_in(writer, self._encoder(), progress)
@@ -241,7 +247,9 @@ class KnowledgeBase(KnowledgeBaseReader):
             if writer.manifest.quantizer:
                 logger.warning("The new keys are exact. `colmlm kb compact --quantize` quantizes them again.")
             folder = self.folder / STAGING if out is None else Path(out).expanduser().absolute()
-            draft = rekeying.draft_for(writer, folder, check_model(model), tokenizer, respan, progress)
+            draft = rekeying.draft_for(
+                writer, folder, check_model(model), tokenizer, str(spans) if respan else None, progress
+            )
             if out is not None:
                 writer.private.write(folder)
                 copying.finish(draft)
@@ -256,5 +264,9 @@ class KnowledgeBase(KnowledgeBaseReader):
             self._model = self._model_loader() if self._model_loader else self.load_model()[0]
         return self._model
 
+    @cached_property
+    def _span_finder(self) -> spanning.SpanFinder:
+        return spanning.SpanFinder()
+
     def _encoder(self, with_model: bool = True) -> KeyEncoder:
-        return KeyEncoder(self, self._key_model if with_model else None)
+        return KeyEncoder(self, self._key_model if with_model else None, self._span_finder)

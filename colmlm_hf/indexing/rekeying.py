@@ -6,10 +6,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from colmlm_hf.annotation.rules import find_spans
+from colmlm_hf.corpus.documents import Document
 from colmlm_hf.indexing.encoder import KeyEncoder
 from colmlm_hf.indexing.jobs import NOTE
 from colmlm_hf.indexing.rewriting import GAP
+from colmlm_hf.indexing.spanning import SpanFinder
 from colmlm_hf.knowledge import compaction, copying
 from colmlm_hf.knowledge.codec import Codec
 from colmlm_hf.knowledge.rows import StoredDocument, StoredFact, read_document
@@ -35,7 +36,7 @@ def fill_in(writer: Writer, encoder: KeyEncoder, progress: copying.Progress | No
     return sum(count for _, count in rows)
 
 
-def _respanned(document: StoredDocument) -> list[StoredFact]:
+def _respanned(document: StoredDocument, found: Document) -> list[StoredFact]:
     """New spans around the corrections. A span that is found again keeps its fact's id."""
     if document.id.startswith(NOTE):  # its spans may be the very words that were asked for
         return document.facts
@@ -43,16 +44,19 @@ def _respanned(document: StoredDocument) -> list[StoredFact]:
     edited = [fact for fact in document.facts if fact.edited]
     facts = [
         known.get((start, end)) or StoredFact(start, end)
-        for start, end in find_spans(document.text, document.title)
+        for start, end in ((fact.start, fact.end) for fact in found.facts or ())
         if GAP not in document.text[start:end] and not any(start < one.end and one.start < end for one in edited)
     ]
     return sorted(facts + edited, key=lambda fact: fact.start)
 
 
 def draft_for(
-    source: Writer, folder: Path, model: Any, tokenizer: Any, respan: bool, progress: copying.Progress | None
+    source: Writer, folder: Path, model: Any, tokenizer: Any, spans: str | None, progress: copying.Progress | None
 ) -> Writer:
-    """All of the source's documents with `model`'s keys. An earlier draft of the same job is carried on."""
+    """All of the source's documents with `model`'s keys. An earlier draft of the same job is carried on.
+
+    `spans` names what finds the spans anew, if anything is to.
+    """
     from colmlm_hf.indexing.creating import recipe_for, start_base
     from colmlm_hf.indexing.keys import missing_keys
 
@@ -60,18 +64,25 @@ def draft_for(
     name = "paper" if source.manifest.key_recipe["name"] == "paper" else None
     recipe = recipe_for(model, name)
     with source.store.reading() as db:
-        job, inherited = ["rekey", state(db, "contents"), model.config.key_space, respan], inheritance(db)
+        job, inherited = ["rekey", state(db, "contents"), model.config.key_space, spans], inheritance(db)
+    inherited = inherited._replace(spans=spans or inherited.spans)
     draft = copying.resume(folder, job) or start_base(folder, model, tokenizer, name, inherited, job)
     keys = partial(missing_keys, model, tokenizer, recipe)
+    find = partial(SpanFinder(), spans, get_model=lambda: model) if spans else None
     copying.copy_documents(
-        source.store, draft, partial(_renew, keys, draft.codec, respan), progress, copying.count_documents(draft.store)
+        source.store, draft, partial(_renew, keys, draft.codec, find), progress, copying.count_documents(draft.store)
     )
     return draft
 
 
-def _renew(keys_of: Callable[..., Any], codec: Codec, respan: bool, documents: list[StoredDocument]) -> None:
+def _renew(
+    keys_of: Callable[..., Any], codec: Codec, find: Callable[..., Any] | None, documents: list[StoredDocument]
+) -> None:
+    if find:
+        for document, found in zip(documents, find([document.plain() for document in documents]), strict=True):
+            document.facts = _respanned(document, found)
     for document in documents:
-        document.facts = [replace(fact, read=None) for fact in (_respanned(document) if respan else document.facts)]
+        document.facts = [replace(fact, read=None) for fact in document.facts]
     for document, (keys, reads) in zip(documents, keys_of(documents), strict=True):
         for fact, blob, read in zip(document.facts, codec.encode(keys), reads, strict=True):
             fact.keys, fact.read = [blob], read

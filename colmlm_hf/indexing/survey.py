@@ -37,6 +37,10 @@ def source_key(source: Source) -> bytes | None:
     return None if source.key is None else digest(source.key)
 
 
+def shard_of(id_hash: bytes, count: int) -> int:
+    return int.from_bytes(id_hash) % count
+
+
 def _heads(db: sqlite3.Connection, column: str, key: bytes | None) -> list[Head]:
     query = f"SELECT number, source, source_hash, changed, id_hash FROM documents WHERE {column} = ?"
     return list(map(Head._make, db.execute(query, (key,))))
@@ -67,7 +71,7 @@ class Survey:
                 )
 
     def _in_shard(self, id_hash: bytes) -> bool:
-        return not self.shard or int.from_bytes(id_hash) % self.shard[1] == self.shard[0]
+        return not self.shard or shard_of(id_hash, self.shard[1]) == self.shard[0]
 
     def _stored(self, db: sqlite3.Connection, source: Source, document: Document) -> Head | None:
         # A file is the same document under whichever path it is named.

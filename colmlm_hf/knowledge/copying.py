@@ -9,7 +9,7 @@ from pathlib import Path
 from colmlm_hf.knowledge import compaction, files
 from colmlm_hf.knowledge.manifest import MANIFEST, NEXT_MANIFEST, SEGMENTS, Manifest
 from colmlm_hf.knowledge.rows import StoredDocument, all_documents
-from colmlm_hf.knowledge.schema import Inherited, create_store, inheritance
+from colmlm_hf.knowledge.schema import NOTHING, Inherited, create_store, inheritance
 from colmlm_hf.knowledge.store import Store
 from colmlm_hf.knowledge.writer import STAGING, Writer, write_gitignore
 
@@ -46,7 +46,7 @@ def reserve(folder: Path, job: Sequence[object] = ()) -> Path:
 
 
 def start(
-    folder: Path, manifest: Manifest, probes: Iterable[tuple[str, bytes]], inherited: Inherited = (0, 0, 0, None)
+    folder: Path, manifest: Manifest, probes: Iterable[tuple[str, bytes]], inherited: Inherited = NOTHING
 ) -> Writer:
     """An empty store in a reserved folder, which already holds the files that `manifest` names."""
     store = create_store(folder, manifest.id, probes, inherited)
@@ -62,7 +62,9 @@ def start_like(source: Writer, folder: Path, manifest: Manifest, last_fact: int 
             files.copy(source.store.folder / name, folder / name)
     with source.store.reading() as db:
         probes, inherited = db.execute("SELECT * FROM probes").fetchall(), inheritance(db)
-    return start(folder, manifest, probes, inherited if last_fact is None else (0, last_fact, 0, inherited[3]))
+    if last_fact is not None:
+        inherited = inherited._replace(last_document=0, last_fact=last_fact, last_key=0)
+    return start(folder, manifest, probes, inherited)
 
 
 def count_documents(store: Store) -> int:

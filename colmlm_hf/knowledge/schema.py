@@ -3,6 +3,7 @@
 import sqlite3
 from collections.abc import Iterable
 from pathlib import Path
+from typing import NamedTuple
 
 from colmlm_hf.knowledge.manifest import STORE
 from colmlm_hf.knowledge.store import Store
@@ -15,7 +16,7 @@ PRAGMA page_size = 16384;
 BEGIN;
 CREATE TABLE state (
     base_id TEXT, stamp TEXT, last_document INTEGER, last_fact INTEGER, last_key INTEGER, index_factory TEXT,
-    zeroed_bytes INTEGER, contents TEXT);
+    spans TEXT, zeroed_bytes INTEGER, contents TEXT);
 CREATE TABLE texts (number INTEGER PRIMARY KEY, label BLOB NOT NULL, text BLOB NOT NULL);
 CREATE TABLE vectors (id INTEGER PRIMARY KEY, vector BLOB NOT NULL);
 CREATE TABLE documents (
@@ -36,22 +37,33 @@ CREATE TABLE segments (name TEXT, first_key INTEGER, last_key INTEGER, keys INTE
 CREATE TABLE probes (text TEXT, vector BLOB NOT NULL);
 CREATE TABLE hidden (number INTEGER PRIMARY KEY);
 """
-Inherited = tuple[int, int, int, str | None]
+
+
+class Inherited(NamedTuple):
+    """What a store that follows another starts from, so that no id is given out twice and no choice is lost."""
+
+    last_document: int = 0
+    last_fact: int = 0
+    last_key: int = 0
+    index_factory: str | None = None
+    spans: str | None = None
+
+
+NOTHING = Inherited()
 
 
 def inheritance(db: sqlite3.Connection) -> Inherited:
-    """What a store that follows this one starts from, so that no id is given out twice."""
-    return db.execute("SELECT last_document, last_fact, last_key, index_factory FROM main.state").fetchone()
+    return Inherited(*db.execute(f"SELECT {', '.join(Inherited._fields)} FROM main.state").fetchone())
 
 
 def create_store(
-    folder: Path, base_id: str, probes: Iterable[tuple[str, bytes]], inherited: Inherited = (0, 0, 0, None)
+    folder: Path, base_id: str, probes: Iterable[tuple[str, bytes]], inherited: Inherited = NOTHING
 ) -> Store:
     (folder / STORE).unlink(missing_ok=True)
     with Store(folder, "rwc").connection() as db:
         db.executescript(_TABLES)
         db.execute(
-            "INSERT INTO state VALUES (?, hex(randomblob(16)), ?, ?, ?, ?, 0, hex(randomblob(16)))",
+            "INSERT INTO state VALUES (?, hex(randomblob(16)), ?, ?, ?, ?, ?, 0, hex(randomblob(16)))",
             (base_id, *inherited),
         )
         db.executemany("INSERT INTO probes VALUES (?, ?)", probes)

@@ -11,8 +11,7 @@ from trl import TrlParser
 
 from colmlm_hf.corpus.documents import Document
 from colmlm_hf.errors import CoLMLMError, first_line
-from colmlm_hf.hub.download import explain_failure, is_hub_id
-from colmlm_hf.indexing.readers import read_corpus
+from colmlm_hf.indexing.readers import ReadOptions, read_documents
 from colmlm_hf.training.calibration import subject_of
 
 
@@ -39,15 +38,7 @@ def use_all_cores() -> None:
 
 
 def load_corpus(source: str, split: str) -> list[Document]:
-    rows: Any
-    if is_hub_id(source) and Path(source).suffix != ".jsonl":
-        from datasets import load_dataset
-
-        with explain_failure("data set", source):
-            rows = load_dataset(source, split=split)
-    else:
-        rows = read_corpus(Path(source))
-    documents = list(rows)
+    documents = read_documents(source, ReadOptions(split=None if split == "train" else split))
     if not any(document.facts for document in documents):
         raise CoLMLMError(f"{source} has no facts. Make a corpus of it with `colmlm annotate`.")
     return documents

@@ -56,6 +56,11 @@ class Examples:
         return max(map(at, sorted(_BIASES, key=abs)), key=lambda one: one["exact_f1"] + one["character_f1"])
 
 
+class SpanTrainer(Trainer):
+    def _get_eval_sampler(self, eval_dataset: Any) -> None:
+        """Predictions are matched to windows by their order, which `group_by_length` would shuffle."""
+
+
 def train(run: SpanArguments, args: TrainingArguments, documents: list[Document], held_out: list[Document]) -> None:
     tokenizer = load_tokenizer(run.backbone(), revision=run.model_revision)
     tokenizer.padding_side = "right"
@@ -70,7 +75,7 @@ def train(run: SpanArguments, args: TrainingArguments, documents: list[Document]
         for parameter in model.parameters():
             parameter.data = parameter.data.float() if parameter.requires_grad else parameter.data
     training, evaluation = (Examples(tokenizer, part, run.max_length) for part in (documents, held_out))
-    trainer = Trainer(
+    trainer = SpanTrainer(
         model,
         args,
         data_collator=DataCollatorForTokenClassification(tokenizer),

@@ -24,7 +24,7 @@ lr_scheduler_type: linear
 
 bf16: false
 bf16_where_fast: true
-gradient_checkpointing: false
+activation_checkpointing: false
 use_all_cores: true
 seed: 0
 logging_steps: 15

@@ -3,7 +3,6 @@
 import os
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import asdict
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
@@ -114,14 +113,15 @@ class _Finder:
 
     def add_files(self, paths: Iterable[Path], format: str | None = None) -> int:
         """Returns how many are of a readable type."""
-        return sum(self.add_file(path, named=False, format=format) for path in paths)
+        wanted = (path for path in paths if folders.real(path) not in self.exclude)
+        return sum(self.add_file(path, named=False, format=format) for path in wanted)
 
     def add_file(self, path: Path, named: bool, format: str | None) -> bool:
         file = File(path, self.options.encoding)
         kind = format_named(format or file.suffix or ("txt" if named else ""))
         if kind is None or (file.compression and kind in BINARY) or (file.is_pipe and not named):
             if named:
-                raise CoLMLMError(f"Cannot index {file.name}. Save it as text, or give --format: {', '.join(FORMATS)}.")
+                raise CoLMLMError(f"Cannot read {file.name}. Save it as text, or give --format: {', '.join(FORMATS)}.")
             self.found.skipped.append(file.name)
             return False
         identity = "-" if file.is_stdin else str(folders.real(path))
@@ -167,8 +167,8 @@ def find_sources(inputs: Any, options: ReadOptions = _NO_OPTIONS, exclude: Seque
         finder.add_rows(rows, repeatable=True)
     found = finder.found
     found.skipped = list(dict.fromkeys(found.skipped))
-    for name, value in asdict(options).items():
-        if value is not None and name not in finder.used and found.sources:
+    for name in _APPLIES_TO:
+        if getattr(options, name) is not None and name not in finder.used and found.sources:
             unused = f"--{name.replace('_', '-')} is for {_APPLIES_TO[name]}, and no input is one. Leave it out."
             raise CoLMLMError(" ".join([*found.problems[:1], unused]))  # a missing input may be the real cause
     return found

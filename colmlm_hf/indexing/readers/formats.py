@@ -16,6 +16,7 @@ from colmlm_hf.indexing.readers.excel import excel_rows
 from colmlm_hf.indexing.readers.files import File, gist, temporary_file
 from colmlm_hf.indexing.readers.json_rows import json_rows
 from colmlm_hf.indexing.readers.markdown import read_markdown, read_plain
+from colmlm_hf.indexing.readers.marked import text_and_facts
 from colmlm_hf.indexing.readers.pdf import read_pdf
 from colmlm_hf.indexing.readers.rows import row_documents, with_source
 from colmlm_hf.indexing.readers.source import Prose, ReadOptions, Source
@@ -90,14 +91,16 @@ def _opening_heading(text: str) -> str:
     return first.lstrip("# ") if re.match("#{1,6} ", first) or (stands_alone and not is_markup) else ""
 
 
-def _prose_document(file: File, format: str, parsed: ParsedFiles) -> Document:
+def _prose_document(file: File, format: str, options: ReadOptions, parsed: ParsedFiles) -> Document:
     try:
         text, title, pages = parsed.read(file, PROSE[format]) if format in _SLOW else PROSE[format](file)
     except CoLMLMError:
         raise
     except Exception as error:  # such as markup nested beyond the recursion limit
         raise CoLMLMError(f"{file.name} cannot be parsed ({gist(error)}). Save it as plain text.") from error
-    row = {"text": tidy(text), "title": one_line(title) or _opening_heading(text), "metadata": {}}
+    is_plain = format == "txt"  # a page or a manual that shows a tag is only talking about it
+    row = text_and_facts(text, options, file.name) if is_plain or options.read_markup else {"text": tidy(text)}
+    row |= {"title": one_line(title) or _opening_heading(row["text"]), "metadata": {}}
     if pages:
         row["metadata"] = {"pages": pages}
     if not file.is_pipe:  # what comes through a pipe is different each time, so its name would be a poor id
@@ -107,10 +110,10 @@ def _prose_document(file: File, format: str, parsed: ParsedFiles) -> Document:
 
 def _documents(file: File, format: str, options: ReadOptions, parsed: ParsedFiles) -> Iterator[Document]:
     if format in PROSE:
-        document = _prose_document(file, format, parsed)
+        document = _prose_document(file, format, options, parsed)
         if not (file.suffix or options.format) and re.match(r'\s*(\[\s*)?\{\s*"', document.text):
             raise CoLMLMError(f"{file.name} looks like JSON. Give --format jsonl, or --format txt if it is text.")
-        documents = iter([document] if document.text.strip() else [])
+        documents = iter([document] if document.text.strip() or options.verbatim else [])
     else:
         texts = {plain_name(options.text_column)} if options.text_column else set(TEXT)
         labels = {plain_name(name) for name in (options.title_column, options.id_column, *TITLE, *ID) if name}
@@ -118,7 +121,7 @@ def _documents(file: File, format: str, options: ReadOptions, parsed: ParsedFile
         documents = row_documents(rows, options, file.warn if format in _SPREADSHEETS else None)
     has_text = False
     for document in documents:
-        has_text = has_text or bool(document.text.strip())
+        has_text = has_text or options.verbatim or bool(document.text.strip())
         yield document if file.is_pipe else with_source(document, file.name)
     if not has_text:
         raise CoLMLMError(f"{file.name} has no text{'' if format in PROSE else ' in any row'}. Leave it out.")

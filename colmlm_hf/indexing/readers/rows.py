@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache
 from itertools import chain, groupby, islice
@@ -13,11 +14,13 @@ from colmlm_hf.corpus.documents import Document, parse_document
 from colmlm_hf.errors import CoLMLMError
 from colmlm_hf.indexing.readers.cells import cell_text, named_cells, row_sentence
 from colmlm_hf.indexing.readers.columns import ID, NAME, TEXT, TITLE, Row, choose_column, listed
+from colmlm_hf.indexing.readers.marked import text_and_facts
 from colmlm_hf.indexing.readers.source import ReadOptions
-from colmlm_hf.indexing.readers.text import one_line, tidy
+from colmlm_hf.indexing.readers.text import one_line
 
 _SHORT_WORDS, _SHORT_CHARACTERS = 12, 200
 _SAMPLE_ROWS = 20
+_CORPUS_FIELDS = ("facts", "metadata", "markup", "format_version")
 _Warn = Callable[[str], None] | None
 
 
@@ -73,17 +76,29 @@ def _labels(row: Row, columns: _Columns) -> dict[str, Any]:
     return {"id": id, "title": one_line(title) if isinstance(title, str) else title}
 
 
-def _text_fields(row: Row, columns: _Columns) -> dict[str, Any]:
+def _as_json(values: Mapping[Any, Any]) -> dict[str, Any]:
+    return json.loads(json.dumps({**values}, default=str), parse_constant=lambda _: None)
+
+
+def _text_fields(row: Row, columns: _Columns, options: ReadOptions) -> dict[str, Any]:
     text, facts, metadata = row.values[columns.text], row.values.get("facts"), row.values.get("metadata")
     if row.cells:
+        if isinstance(metadata, str):  # as in our Parquet files, whose rows need not have the same keys
+            with suppress(ValueError):
+                metadata = json.loads(metadata)
         text = text if isinstance(text, list | Mapping) else cell_text(text)
         facts = facts if isinstance(facts, list | Mapping) else None
-        metadata = json.loads(json.dumps(metadata, default=str)) if isinstance(metadata, dict) else None
+        metadata = _as_json(metadata) if isinstance(metadata, dict) else None
     elif text is None:
         raise CoLMLMError(f'{row.where}: no "{columns.text}", since it is null. Fill it in, or remove the row.')
+    if options.verbatim and isinstance(metadata or {}, dict):
+        others = {str(name): value for name, value in row.values.items() if name not in (*columns, *_CORPUS_FIELDS)}
+        metadata = {**_as_json(others), **(metadata or {})}
+    fields = {**_labels(row, columns), "text": text, "facts": facts, "metadata": metadata}
     if facts is None and isinstance(text, str):
-        text = tidy(text)
-    return {**_labels(row, columns), "text": text, "facts": facts, "metadata": metadata}
+        declared = row.values.get("markup")
+        fields |= text_and_facts(text, options, row.where, declared if isinstance(declared, bool) else None)
+    return {**fields, "format_version": row.values.get("format_version")}
 
 
 def _record(row: Row, columns: _Columns, options: ReadOptions) -> Document:
@@ -121,7 +136,7 @@ def _table_documents(rows: Iterator[Row], options: ReadOptions, warn: _Warn) -> 
         if not others or isinstance(first.values.get("facts"), list):
             raise _no_column(first, "text", "text")
     unread = [name for name in first.values if name not in layout]
-    if warn and unread and not records and options.text_column is None:
+    if warn and unread and not records and not options.verbatim and options.text_column is None:
         warn(
             f'{first.where}: "{layout.text}" is taken as the text, and {listed(unread)} left out. '
             'To index every cell, give --text-column "".'
@@ -137,7 +152,7 @@ def _table_documents(rows: Iterator[Row], options: ReadOptions, warn: _Warn) -> 
         if records != (columns.text is None):
             raise _no_column(first if records else row, columns.text or layout.text, "text")
         if not records:
-            yield parse_document(_text_fields(row, columns), row.where)
+            yield parse_document(_text_fields(row, columns, options), row.where)
         elif (record := _record(row, columns._replace(title=columns.title or title), options)).text:
             yield record
 

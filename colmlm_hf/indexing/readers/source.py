@@ -12,7 +12,11 @@ ROWS_NAME = "the documents"
 
 @dataclass(frozen=True)
 class ReadOptions:
-    """`split` and `subset` are for data sets; `format` is for standard input and unusual suffixes."""
+    """`split` and `subset` are for data sets; `format` is for standard input and unusual suffixes.
+
+    `read_markup` says whether the paper's tags in a text are its facts; by default they are if there is a whole one.
+    `verbatim` is for making a corpus: no text is tidied or left out, and columns that are not read become metadata.
+    """
 
     text_column: str | None = None
     title_column: str | None = None
@@ -21,6 +25,8 @@ class ReadOptions:
     split: str | None = None
     subset: str | None = None
     format: str | None = None
+    read_markup: bool | None = None
+    verbatim: bool = False
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,50 @@
+"""What finds the spans of a base's documents. A base keeps the last choice, so that its documents are treated alike."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from colmlm_hf.annotation.rules import RULES, with_spans
+from colmlm_hf.annotation.spans import SpanAnnotator
+from colmlm_hf.corpus.documents import Document
+from colmlm_hf.errors import CoLMLMError
+from colmlm_hf.knowledge.store import Store, state
+
+DEFAULT = "starter"
+
+
+def checked_name(spans: str | Path) -> str:
+    """A name that means the same from any folder."""
+    if not isinstance(spans, str | Path):
+        raise CoLMLMError('spans takes "starter", "rules", or the folder or Hub id of a span annotator.')
+    return RULES if spans == RULES else SpanAnnotator(spans).model
+
+
+def recorded(store: Store) -> str:
+    with store.reading() as db:
+        return state(db, "spans") or DEFAULT
+
+
+def record(store: Store, name: str) -> None:
+    with store.writing() as db:
+        db.execute("UPDATE main.state SET spans = ?", (name,))
+
+
+class SpanFinder:
+    """Keeps the annotator that it last used."""
+
+    def __init__(self) -> None:
+        self._annotators: dict[tuple[str, str, str], SpanAnnotator] = {}
+
+    def __call__(self, name: str, documents: Sequence[Document], get_model: Any) -> list[Document]:
+        """An annotator runs where the model does."""
+        if name == RULES:
+            return [with_spans(document) for document in documents]
+        model = get_model()
+        key = name, str(model.device), str(model.dtype)
+        try:
+            if key not in self._annotators:
+                self._annotators = {key: SpanAnnotator(name, device=key[1], dtype=key[2])}
+            return [outcome.document for outcome in self._annotators[key].annotate(documents)]
+        except CoLMLMError as error:
+            raise CoLMLMError(f"{error} `--spans rules` needs no annotator.") from error
