@@ -1,5 +1,6 @@
 import json
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 from datasets import load_dataset
@@ -90,6 +91,12 @@ def test_given_facts_are_kept_and_completed_unless_found_anew(colmlm, tiny):
     assert [row["facts"] for row in rows_of("new.jsonl")] == [row["facts"] for row in CORPUS[1:]]
 
 
+def test_columns_that_only_share_a_name_with_ours_are_kept(colmlm):
+    Path("a.csv").write_text("text,facts,metadata,markup\nIt opened in 1907.,few,none,40%\n")
+    colmlm("annotate", "a.csv", *RULES, "--out", "c.jsonl")
+    assert rows_of("c.jsonl")[0]["metadata"] == {"source": "a.csv", "facts": "few", "metadata": "none", "markup": "40%"}
+
+
 def test_the_papers_markup_is_read(colmlm):
     marked = 'By <FACT q="Who built it?" a="Ms Voss">Voss</FACT> in 1907.'
     Path("a.txt").write_text(marked)
@@ -158,6 +165,10 @@ def test_nothing_stored_is_replaced_unasked(colmlm):
 
     colmlm("annotate", *RULES, "years.jsonl", "--out", "c", "--shard", "1/2")
     assert "other settings" in refused("years.jsonl", "--out", "c", "--shard", "1/3")
+    assert "both an input" in refused("c/shard-00001-of-00002.jsonl", "--out", "c", "--overwrite")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(RuleAnnotator, "annotate", Mock(side_effect=CoLMLMError("Broken.")))
+        assert "Broken" in refused("plain.jsonl", "--out", "c", "--overwrite")
     colmlm("annotate", *RULES, "years.jsonl", "--out", "c", "--overwrite")
     assert [path.name for path in Path("c").glob("shard*")] == ["shard-00000-of-00001.jsonl"]
 
@@ -215,7 +226,8 @@ def test_the_seed_model_is_paid_once_and_a_failed_chunk_is_tried_again(colmlm, m
         assert (
             run.status == 1 and "Run again" in run.err and json.loads(run.out)["drops"] == {"chunk: reply cut off": 1}
         )
-        assert [len(row["facts"]) for row in rows_of("c.jsonl")] == [1] * 5 + [0] + [1] * 14
+        assert [len(row["facts"] or ()) for row in rows_of("c.jsonl")] == [1] * 5 + [0] + [1] * 14
+        assert rows_of("c.jsonl")[5]["facts"] is None and len(load_corpus("c.jsonl", "train")) == 19
         server.script = None
         (result,) = colmlm(*command).rows
     assert (result["facts"], result["drops"], result["usage"]["requests"]) == (20, {}, 1)
@@ -243,6 +255,8 @@ def test_a_base_keeps_its_choice_of_spans(colmlm, tagger, caplog):
     assert "--respan too" in colmlm("kb", "rekey", "--kb", "kb", "--spans", "rules").err
     assert "no span annotator" in colmlm("index", "plain.jsonl", "--kb", "new", "--model", "model", "--spans", "x").err
     assert not Path("new").exists()
+    assert colmlm("index", "years.jsonl", "--kb", "kb", "--spans", "model").status == 1
+    assert colmlm("index", "years.jsonl", "--kb", "kb").status == 0
 
 
 def test_given_spans_and_unchanged_documents_need_no_annotator(kb, tagger, monkeypatch):

@@ -3,6 +3,7 @@ import pickle
 import shutil
 from dataclasses import replace
 from itertools import pairwise
+from unicodedata import normalize
 
 import numpy as np
 import pytest
@@ -21,6 +22,7 @@ from colmlm_hf import QuestionGenerator, SpanAnnotator
 from colmlm_hf.annotation.branching import decode
 from colmlm_hf.annotation.marking import FORMATS, PaperFormat
 from colmlm_hf.annotation.questions import _checked
+from colmlm_hf.annotation.rules import find_spans
 from colmlm_hf.annotation.scores import span_scores
 from colmlm_hf.annotation.tagging import Tagged
 from colmlm_hf.annotation.words import units
@@ -152,6 +154,8 @@ def test_mistakes_are_explained(tagger, asker, tmp_path):
         (lambda: corpus.map(SpanAnnotator(tagger)), "batched=True"),
         (lambda: corpus.map(QuestionGenerator(asker), batched=True), "Map a SpanAnnotator first"),
         (lambda: corpus.rename_column("text", "body").map(SpanAnnotator(tagger), batched=True), "Rename"),
+        (lambda: corpus.with_format("numpy").map(SpanAnnotator(tagger), batched=True), "with_format"),
+        (lambda: corpus.with_format("pandas").map(SpanAnnotator(tagger), batched=True), "with_format"),
         (lambda: SpanAnnotator(asker), "holds a question generator"),
         (lambda: SpanAnnotator(tmp_path / "absent"), "There is no span annotator"),
         (lambda: SpanAnnotator(newer), "newer release"),
@@ -267,6 +271,28 @@ def test_held_out_scores_are_those_of_the_saved_annotator(tmp_path):
     found = SpanAnnotator(folder).annotate([held_out])[0].document
     scores = span_scores([[[(fact.start, fact.end) for fact in one.facts] for one in (found, held_out)]])
     assert json.loads((folder / "eval_results.json").read_text())["eval_character_f1"] == scores["character_f1"] > 0
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--held_out_documents", -1], "0 or more"),
+        (["--resume_from_checkpoint", "absent"], "no checkpoint at absent"),
+        (["--eval_strategy", "epoch"], "nothing to evaluate on"),
+        (["--output_dir", __file__], "another --output_dir"),
+    ],
+)
+def test_bad_settings_are_explained(tmp_path, flags, message):
+    with pytest.raises(SystemExit, match=message):
+        train("span", tmp_path, *flags)
+
+
+def test_rules_keep_accents_with_their_letters():
+    text = normalize("NFD", "It was built by Jean-François García-Muñoz in Saint-Étienne.")
+    assert [normalize("NFC", text[slice(*span)]) for span in find_spans(text)] == [
+        "Jean-François García-Muñoz",
+        "Saint-Étienne",
+    ]
 
 
 @pytest.mark.parametrize("size", ["starter", "paper"])

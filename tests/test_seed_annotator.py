@@ -240,6 +240,25 @@ def test_a_wrong_setting_stops_at_once(server, response, message):
     assert KEY not in "".join(traceback.format_exception(raised.value)) and raised.value.__context__ is None
 
 
+def test_failures_of_earlier_runs_do_not_add_up_to_a_stop(server):
+    server.script = lambda request: error(400, "Too long.") if int(request.chunk[-5:-1]) % 3 == 0 else None
+    for _ in range(2):
+        outcomes = SeedAnnotator("m", base_url=server.url, concurrency=1).annotate(MANY)
+        assert sum(not outcome.complete for outcome in outcomes) == 13
+
+
+def test_a_long_pause_is_named_and_not_hammered_through(server):
+    server.script = lambda request: error(429, "Slow down.", headers={"Retry-After": "150"})
+    with pytest.raises(CoLMLMError, match="pause of 150 seconds"):
+        SeedAnnotator("m", base_url=server.url, concurrency=1).annotate(MANY)
+    assert len(server.requests) == 1
+
+
+def test_a_reply_that_stops_short_is_no_copy():
+    assert align(LONG.text, tag_years(LONG.text[:-40])) is None
+    assert align(LONG.text, tag_years(LONG.text[:-1])) is not None
+
+
 def test_an_unreachable_endpoint_stops_at_once():
     with socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))

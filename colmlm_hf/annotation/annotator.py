@@ -53,6 +53,8 @@ class Annotator:
         return self._map(batch, lambda documents: self.annotate(documents, rank))
 
     def _map(self, batch: Mapping[str, Any], annotate: Callable[[list[Document]], list[Outcome]]) -> dict[str, Any]:
+        if not isinstance(batch, Mapping) or any(hasattr(batch.get(name), "dtype") for name in ("text", "facts")):
+            raise CoLMLMError(f"{type(self).__name__} takes plain lists. Map over dataset.with_format(None).")
         needed = ["text", "facts"] if self.reads_facts else ["text"]
         if missing := [name for name in needed if name not in batch]:
             remedy = "Rename the column that has it." if "text" in missing else "Map a SpanAnnotator first."

@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 from colmlm_hf.corpus.sentences import ABBREVIATIONS, Sentences
 
+_LETTERS = r"\w[\w\u0300-\u036f]*"
 _WORD = re.compile(
-    rf"(?:[^\W\d_]\.){{2,}}|(?:{ABBREVIATIONS}|[A-Z])\.(?=\s+\w)|\w[\w\u0300-\u036f]*(?:(?:[-&]|['’](?!s\b))\w+)*(?:\+\+|#)?|&"
+    rf"(?:[^\W\d_]\.){{2,}}|(?:{ABBREVIATIONS}|[A-Z])\.(?=\s+\w)|{_LETTERS}(?:(?:[-&]|['’](?!s\b)){_LETTERS})*(?:\+\+|#)?|&"
 )
 _SPACE = re.compile(r"[^\S\n]+|[^\S\n]*\n[^\S\n]*")
 _POSSESSIVE = re.compile(r"['’]s? ")

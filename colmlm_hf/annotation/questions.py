@@ -14,7 +14,8 @@ from colmlm_hf.corpus.documents import MAX_VALUE_CHARACTERS, Document, Fact
 from colmlm_hf.errors import CoLMLMError
 
 MALFORMED, CUT_OFF = "question is malformed", "question was cut off"
-_PAPER = {"format": "paper", "max_length": 4096}  # half of its training length, which leaves room for the replies
+# A window is half of the paper's training length, which leaves room for the replies.
+_PAPER: dict[str, Any] = {"format": "paper", "max_length": 4096}
 _QUESTION = re.compile(r"[^\n<>?]*\w[^\n<>]*[?？؟]")
 
 

@@ -85,7 +85,7 @@ def _score(model: Any, windows: list[list[int]]) -> list[np.ndarray]:
 
     letters = {int(index): name[:1].upper() for index, name in model.config.id2label.items()}
     columns = [[index for index, letter in letters.items() if letter == label] for label in LABELS]
-    scores = {}
+    scores: dict[int, np.ndarray] = {}
     # A CPU gains little from batches, and without them a document's spans never depend on its neighbours' padding.
     alone = ([index] for index in range(len(windows)))
     for indices in alone if model.device.type == "cpu" else batches(windows, model.device):

@@ -6,7 +6,8 @@ import regex
 _UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}]"
 _SPACED = rf"(?:(?!{_UNSPACED})(?=[\p{{L}}\p{{N}}])\X)"
 WORD = regex.compile(rf"{_SPACED}(?:{_SPACED}|(?<=\d)[.,](?=\d))*+|(?={_UNSPACED})\X")
-_UNIT = regex.compile(rf"{WORD.pattern}|(?![\s\x1c-\x1f])\X")
+SIGN = r"(?:\p{Regional_Indicator}{1,2}|\X)"  # on its own, \X counts back through a whole run of flags
+_UNIT = regex.compile(rf"{WORD.pattern}|(?![\s\x1c-\x1f]){SIGN}")
 
 
 def units(text: str) -> list[tuple[int, int]]:

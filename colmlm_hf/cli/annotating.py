@@ -97,14 +97,14 @@ def annotate(
 
     finder: Any
     if seed_model is not None:
-        given = {"base_url": seed_url, "api_key_env": seed_key_env, "concurrency": concurrency}
+        given: dict[str, Any] = {"base_url": seed_url, "api_key_env": seed_key_env, "concurrency": concurrency}
         finder = SeedAnnotator(
             seed_model, token_budget=token_budget, **{k: v for k, v in given.items() if v is not None}
         )
     else:
         finder = RuleAnnotator() if spans == RULES else SpanAnnotator(spans or "starter", device=device, dtype=dtype)
     asks = seed_model is None and not spans_only
-    output = out and Output.named(out, out_format and str(out_format), overwrite)
+    output = Output.named(out, out_format and str(out_format), overwrite) if out else None
     job = Job(
         paths,
         ReadOptions(text_column, title_column, id_column, encoding, split, subset, file_format, read_markup, True),
@@ -119,7 +119,10 @@ def annotate(
     part = parse_shard(shard) or WHOLE
     inputs = _survey(job, output, part, whole=bool(output) or dry_run)
     if dry_run:
-        emit(Record(_estimate(job, inputs, part)), as_json, _describe_estimate)
+        estimate = Record(_estimate(job, inputs, part))
+        emit(estimate, as_json, _describe_estimate)
+        if token_budget is not None and estimate.input_tokens + estimate.output_tokens > token_budget:
+            show(f"That is over the budget of {token_budget:,} tokens, so one run would not finish.", sys.stderr)
     else:
         statistics = _run(job, inputs, output, part, engine, workers, device, preview, as_json)
         usage = {"usage": dict(finder.usage)} if job.finder_asks else {}
@@ -135,7 +138,8 @@ def annotate(
 
 
 def _survey(job: Job, output: Output | None, shard: Shard, whole: bool) -> Inputs:
-    if output and any(Path(path).expanduser().resolve() == output.path.resolve() for path in job.paths):
+    named = [Path(path).expanduser().resolve() for path in job.paths]
+    if output and any(path.is_relative_to(output.path.resolve()) for path in named):
         raise CoLMLMError(f"{output.path} is both an input and --out. Write the corpus somewhere else.")
     found = job.find()
     tell_skipped(found.skipped)

@@ -10,6 +10,7 @@ from typing import Any
 from colmlm_hf.errors import CoLMLMError
 
 CORPUS_VERSION = 1  # of a row. One without the field has this first form
+INCOMPLETE = "annotation_incomplete"  # in the metadata of a document that is still to be annotated in part
 MAX_VALUE_CHARACTERS = 1000
 MAX_DOCUMENT_CHARACTERS = 20_000_000
 

@@ -94,8 +94,6 @@ def index_sources(
     access: AbstractContextManager[Writer] = holding_still(base) if options.dry_run else writing(base)
     with access as writer:
         if not options.dry_run:
-            if spans != before:
-                spanning.record(writer.store, spans)
             if options.index_factory:
                 upkeep.set_factory(writer, options.index_factory)
             if options.quantizer:
@@ -103,6 +101,8 @@ def index_sources(
                 base._stamp()
         run = Indexing(writer, encoder, rules, progress)
         report = run.run(found)
+        if spans != before and not options.dry_run:  # only now, since it may turn out to be no annotator
+            spanning.record(writer.store, spans)
         if options.dry_run:
             report["estimate"] = _estimate(writer, run, options)
         elif options.quantize and not writer.manifest.quantizer and not report.problems:

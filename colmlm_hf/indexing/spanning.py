@@ -47,4 +47,4 @@ class SpanFinder:
                 self._annotators = {key: SpanAnnotator(name, device=key[1], dtype=key[2])}
             return [outcome.document for outcome in self._annotators[key].annotate(documents)]
         except CoLMLMError as error:
-            raise CoLMLMError(f"{error} `--spans rules` needs no annotator.") from error
+            raise CoLMLMError(f"{error} `colmlm index --spans rules` needs no annotator.") from error

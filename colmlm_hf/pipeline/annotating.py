@@ -4,14 +4,14 @@ import json
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import cycle, islice
 from typing import Any
 
 from colmlm_hf.annotation.annotator import Outcome
 from colmlm_hf.corpus.batches import in_batches
-from colmlm_hf.corpus.documents import Document
+from colmlm_hf.corpus.documents import INCOMPLETE, Document
 from colmlm_hf.corpus.tags import has_tags
 from colmlm_hf.pipeline.cluster import Cluster, Progress
 from colmlm_hf.pipeline.corpus_files import corpus_row
@@ -52,6 +52,15 @@ class Statistics:
         }
 
 
+def _labelled(given: Document, outcome: Outcome) -> Outcome:
+    """Text that a failure left unmarked must not pass for text with no facts."""
+    metadata = {name: value for name, value in given.metadata.items() if name != INCOMPLETE}
+    if outcome.complete:
+        return replace(outcome, document=replace(outcome.document, metadata=metadata))
+    facts = outcome.document.facts or given.facts
+    return replace(outcome, document=replace(given, facts=facts, metadata={**metadata, INCOMPLETE: True}))
+
+
 def _outcomes(job: Job, batch: list[Document], ledger: Ledger, statistics: Statistics) -> Iterator[Outcome]:
     # Cutting a batch short would starve an endpoint, whose requests are spread over the documents.
     limit = job.batch_size * _CHARACTERS_A_DOCUMENT
@@ -61,7 +70,7 @@ def _outcomes(job: Job, batch: list[Document], ledger: Ledger, statistics: Stati
         fresh = job.annotate(missing) if missing else []
         ledger.keep(zip(missing, fresh, strict=True))
         statistics.counts["reused_documents"] += len(part) - len(missing)
-        yield from (outcome or fresh.pop(0) for outcome in known)
+        yield from (_labelled(given, outcome or fresh.pop(0)) for given, outcome in zip(part, known, strict=True))
 
 
 def annotate_shard(

@@ -17,9 +17,11 @@ _ROW_CHARACTERS = 200  # what a row weighs beside its text, about
 
 
 def corpus_row(document: Document, markup: bool) -> dict[str, Any]:
-    facts = document.facts or ()
-    if markup:
-        body: dict[str, Any] = {"text": to_tags(document.text, facts), "markup": True}
+    facts = document.facts
+    if facts is None:
+        body: dict[str, Any] = {"text": document.text, **({"markup": False} if markup else {"facts": None})}
+    elif markup:
+        body = {"text": to_tags(document.text, facts), "markup": True}
     else:
         body = {"text": document.text, "facts": [asdict(fact) for fact in facts]}
     labels = {"id": document.id, "title": document.title}

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from colmlm_hf.annotation.annotator import Annotator, Outcome
-from colmlm_hf.corpus.documents import Document
+from colmlm_hf.corpus.documents import INCOMPLETE, Document
 from colmlm_hf.errors import CoLMLMError
 from colmlm_hf.indexing.readers import Found, ReadOptions, Source, find_sources
 
@@ -45,7 +45,7 @@ class Job:
         }
 
     def needs_spans(self, document: Document) -> bool:
-        if self.respan or document.facts is None:
+        if self.respan or document.facts is None or document.metadata.get(INCOMPLETE):
             return True
         return self.finder_asks and not all(fact.question for fact in document.facts)
 

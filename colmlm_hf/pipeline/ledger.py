@@ -13,7 +13,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from colmlm_hf.annotation.annotator import Outcome
-from colmlm_hf.corpus.documents import Document, Fact
+from colmlm_hf.corpus.documents import INCOMPLETE, Document, Fact
 from colmlm_hf.errors import CoLMLMError
 
 _VERSION = 1  # part of every key, so that another release does the work again and never misreads it
@@ -38,6 +38,7 @@ class Ledger:
 
     def _key(self, document: Document) -> bytes:
         content = [_VERSION, self._annotators, document.title, document.text, _rows(document)]
+        content += [document.metadata.get(INCOMPLETE)]
         return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).digest()[:16]
 
     def recall(self, document: Document) -> Outcome | None:

@@ -4,7 +4,7 @@ import json
 import re
 import uuid
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -56,27 +56,35 @@ class Output:
         parts = {"--shard": shard[1] if self.is_folder else shard, "--batch-size": shard[1] > 1 and job.batch_size}
         return json.loads(json.dumps({**job.identity(), **parts, "--out-format": self.kind}))
 
+    def _recorded(self) -> dict[str, Any]:
+        try:
+            return json.loads((self.progress / "job.json").read_bytes())
+        except (FileNotFoundError, ValueError):
+            return {}
+
     def _differences(self, settings: dict[str, Any]) -> list[str] | None:
         """From the job that this output belongs to, or None if it is not known to belong to one."""
-        try:
-            recorded = json.loads((self.progress / "job.json").read_bytes())
-        except (FileNotFoundError, ValueError):
-            return None
-        return [name for name, value in settings.items() if recorded.get(name) != value]
+        recorded = self._recorded()
+        return [name for name, value in settings.items() if recorded.get(name) != value] if recorded else None
+
+    def _stamps(self) -> dict[str, int]:
+        stamps = {}
+        for path in self._finished():
+            with suppress(FileNotFoundError):  # another shard has just removed it
+                stamps[path.name] = path.stat().st_mtime_ns
+        return stamps
 
     def claim(self, job: Job, shard: Shard) -> None:
-        """Make this the job's output. What another job has finished here goes only with `overwrite`."""
+        """Make this the job's output. What another job has finished here needs `overwrite`, and stays until `write`."""
         settings = self._settings(job, shard)
         if (differences := self._differences(settings)) == []:
             return
         if self._finished() and not self.overwrite:
             why = f"was made with other settings ({', '.join(differences)})" if differences else "is there already"
             raise CoLMLMError(f"{self.path} {why}. {_REMEDY}")
-        for path in self._finished() if self.is_folder else ():
-            path.unlink(missing_ok=True)
         self.progress.mkdir(parents=True, exist_ok=True)
         draft = self.progress / uuid.uuid4().hex  # other shards may be claiming it at this moment
-        draft.write_text(json.dumps(settings), encoding="utf-8")
+        draft.write_text(json.dumps({**settings, "replaces": self._stamps()}), encoding="utf-8")
         draft.replace(self.progress / "job.json")
 
     @contextmanager
@@ -99,5 +107,7 @@ class Output:
             flush(draft)
             ledger.sign(draft)
             draft.replace(path)
+            for name, _ in self._stamps().items() & self._recorded()["replaces"].items() if self.is_folder else ():
+                (self.path / name).unlink(missing_ok=True)
         finally:
             draft.unlink(missing_ok=True)

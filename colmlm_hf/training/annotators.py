@@ -75,10 +75,15 @@ def launch(
         if run.bf16_where_fast and str(choose_dtype("auto", args.device)) == "torch.bfloat16":
             on_cpu = ["--use_cpu", "true"] * (args.device.type == "cpu")
             run, args = parse_settings(kinds, [*(sys.argv[1:] if argv is None else argv), "--bf16", "true", *on_cpu])
+        if args.eval_strategy != "no" and not run.held_out_documents:
+            raise CoLMLMError("There is nothing to evaluate on. Give --held_out_documents, or --eval_strategy no.")
         check_output(args)
         if run.use_all_cores:
             use_all_cores()
         set_seed(args.seed)
-        train(run, args, *hold_out(load_corpus(run.dataset, run.dataset_split), run.held_out_documents, args.seed))
+        corpus = load_corpus(run.dataset, run.dataset_split)
+        if bare := next((document for document in corpus if document.facts is None), None):
+            raise CoLMLMError(f'Document {bare.id!r} has no "facts". Annotate it, or give [] if it has none.')
+        train(run, args, *hold_out(corpus, run.held_out_documents, args.seed))
     except CoLMLMError as error:
         sys.exit(f"error: {error}")

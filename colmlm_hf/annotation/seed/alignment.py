@@ -24,6 +24,7 @@ _LOOKALIKES = str.maketrans(dict.fromkeys("'‘’‚`“”„«»", '"') | dic
 
 # A reply that copies less than this has skipped text, whose facts would then pass for text without any.
 _MIN_COPIED = 0.75
+_MAX_MISSING_AT_END = 6  # words and signs. Not every server says that it cut a reply off
 
 
 def align(chunk: str, reply: str) -> tuple[list[Fact], Counter[str]] | None:
@@ -38,6 +39,9 @@ def align(chunk: str, reply: str) -> tuple[list[Fact], Counter[str]] | None:
     covered = [(bisect_right(ends, fact.start), bisect_left(starts, fact.end)) for fact in tagged]
     runs = _runs(source, copied, [first for first, _ in covered])
     if sum(run.size for run in runs) < _MIN_COPIED * len(source):
+        return None
+    final = next((run for run in reversed(runs) if run.size), Match(0, 0, 0))
+    if len(source) - final.a - (len(copied) - final.b) > _MAX_MISSING_AT_END:
         return None
 
     facts: list[Fact] = []

@@ -218,7 +218,9 @@ class SeedAnnotator(Annotator):
         with cache.claim(chunk.key):
             if marked := self._recall(chunk):
                 return marked
-            reply = self._request(messages, stop)
+            reply = self._request(messages, cache.has_failed(chunk.key), stop)
+            if reply.cause:
+                cache.note_failure(chunk.key)
             if reply.failure:
                 return reply.failure
             if marked := align(chunk.text, reply.text):
@@ -233,7 +235,7 @@ class SeedAnnotator(Annotator):
             process.budget.count(cached_requests=1)
         return marked
 
-    def _request(self, messages: list[Message], stop: threading.Event) -> Reply:
+    def _request(self, messages: list[Message], failed_before: bool, stop: threading.Event) -> Reply:
         process = self._process()
         sizes = [estimate_tokens(message["content"]) for message in messages]
         expected = sum(sizes), round(sizes[-1] * _MARKED_GROWTH)
@@ -243,7 +245,7 @@ class SeedAnnotator(Annotator):
         try:
             if stop.is_set():
                 return Reply(failure=OVER_BUDGET)  # the call has ended, so nobody reads the reason
-            reply = process.endpoint.complete(messages)
+            reply = process.endpoint.complete(messages, failed_before)
             if reply.failure == TIMED_OUT:
                 cost = expected  # the server may have finished, and billed, all the same
             else:

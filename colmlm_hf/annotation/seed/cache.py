@@ -41,6 +41,13 @@ class ReplyCache:
         partial.write_text(json.dumps({"reply": reply}), encoding="ascii")
         partial.replace(self._path(key, ".json"))
 
+    def has_failed(self, key: str) -> bool:
+        return self._path(key, ".failed").exists()
+
+    def note_failure(self, key: str) -> None:
+        """Call inside `claim(key)`."""
+        self._path(key, ".failed").touch()
+
     @contextmanager
     def claim(self, key: str) -> Iterator[None]:
         """Keeps other threads and processes from asking for the same reply meanwhile."""

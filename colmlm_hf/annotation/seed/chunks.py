@@ -6,12 +6,12 @@ from collections.abc import Iterator
 
 import regex
 
-from colmlm_hf.annotation.words import WORD
+from colmlm_hf.annotation.words import SIGN, WORD
 from colmlm_hf.corpus.documents import MAX_VALUE_CHARACTERS
 from colmlm_hf.corpus.sentences import Sentences
 
 _CHARACTERS_PER_TOKEN = 4
-_STEP = regex.compile(rf"{WORD.pattern}|\X")
+_STEP = regex.compile(rf"{WORD.pattern}|{SIGN}")
 _JOINS_PREVIOUS = regex.compile(r"[\p{Grapheme_Extend}\p{M}\p{Emoji_Modifier}\u200d]")
 
 

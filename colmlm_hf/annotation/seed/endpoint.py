@@ -23,6 +23,7 @@ EMPTY = "chunk: reply empty"
 _OPENAI = "https://api.openai.com/v1"
 _MAX_FAILURES_IN_A_ROW = 10
 _CONNECT_SECONDS = 10.0
+_LONGEST_WAIT = 120  # seconds; the client does not wait out a longer Retry-After
 _CHECK_URL = "Check the URL, which usually ends in /v1"
 
 # Servers disagree about status codes (Gemini has a 400 for a bad key), so their words count too.
@@ -41,6 +42,7 @@ class Reply:
     text: str = ""
     failure: str | None = None
     tokens: tuple[int, int] | None = None  # input and output, if the server reports them
+    cause: str | None = None  # of a failure of the request itself
 
 
 def resolve_url(base_url: str | None) -> str:
@@ -87,7 +89,25 @@ class Endpoint:
         self._failures = 0
         self._warned: set[str] = set()
 
-    def complete(self, messages: list[Message]) -> Reply:
+    def complete(self, messages: list[Message], failed_before: bool = False) -> Reply:
+        """A second run sends its earlier failures one after another, so those say nothing about the server."""
+        reply = self._send(messages)
+        if not reply.cause:
+            self._failures = 0
+            return reply
+        self._failures += not failed_before
+        if self._failures >= _MAX_FAILURES_IN_A_ROW:
+            self._failures = 0
+            raise CoLMLMError(
+                f"{_MAX_FAILURES_IN_A_ROW} requests in a row to {self.name} failed, the last with {reply.cause}. Check "
+                "the server, or lower the concurrency, then run again: the replies so far are kept."
+            )
+        if (kind := reply.cause.partition(":")[0]) not in self._warned:
+            self._warned.add(kind)
+            logger.warning("A request to %s failed with %s.", self.name, reply.cause)
+        return reply
+
+    def _send(self, messages: list[Message]) -> Reply:
         openai = _openai()
         client = self._connect().with_options(api_key=self._key() or "none")
         try:
@@ -102,12 +122,13 @@ class Endpoint:
         if response is None:
             self._check_reachable(client)
             if timed_out:
-                return self._failed(TIMED_OUT, f"no reply in {self.timeout:g} seconds")
-            return self._failed(FAILED, "the connection broke")
-        reply = self._read(response.text) if response.is_success else self._judge(response.status_code, response.text)
-        if reply.failure != FAILED:
-            self._failures = 0
-        return reply
+                return Reply(failure=TIMED_OUT, cause=f"no reply in {self.timeout:g} seconds")
+            return Reply(failure=FAILED, cause="the connection broke")
+        if response.is_success:
+            return self._read(response.text)
+        if (wait := response.headers.get("retry-after", "")).isdecimal() and int(wait) > _LONGEST_WAIT:
+            raise CoLMLMError(f"{self.name} asks for a pause of {wait} seconds. Run again then: the replies are kept.")
+        return self._judge(response.status_code, response.text)
 
     def _key(self) -> str:
         key = os.environ.get(self.key_env, "").strip()
@@ -159,13 +180,13 @@ class Endpoint:
             problem = f"{self.name} answers with something other than a chat completion"
             if body.strip() and not body.lstrip().startswith('{"id"'):
                 raise CoLMLMError(f"{problem}. {_CHECK_URL}.")
-            return self._failed(FAILED, "an incomplete response")
+            return Reply(failure=FAILED, cause="an incomplete response")
         try:
             choice = (data.get("choices") or [{}])[0]
             message, finish = choice.get("message") or {}, str(choice.get("finish_reason")).lower()
             text, tokens = _content(message.get("content") or ""), _tokens(data.get("usage") or {})
         except (AttributeError, LookupError, TypeError, ValueError):
-            return self._failed(FAILED, "a malformed response")
+            return Reply(failure=FAILED, cause="a malformed response")
         text = self._hide(text.encode(errors="replace").decode(), shortest=12)
         if message.get("refusal") or finish.startswith("content_filter"):
             return Reply(text, REFUSED, tokens)
@@ -189,20 +210,7 @@ class Endpoint:
             )
         if status < 400 or status in (404, 405, 410, 501):
             raise CoLMLMError(f"{self.name} serves no chat completions ({said}). {_CHECK_URL}, and the model's name.")
-        return self._failed(FAILED, said)
-
-    def _failed(self, failure: str, cause: str) -> Reply:
-        self._failures += 1
-        if self._failures >= _MAX_FAILURES_IN_A_ROW:
-            self._failures = 0
-            raise CoLMLMError(
-                f"{_MAX_FAILURES_IN_A_ROW} requests in a row to {self.name} failed, the last with {cause}. Check the "
-                "server, or lower the concurrency, then run again: the replies so far are kept."
-            )
-        if (kind := cause.partition(":")[0]) not in self._warned:
-            self._warned.add(kind)
-            logger.warning("A request to %s failed with %s.", self.name, cause)
-        return Reply(failure=failure)
+        return Reply(failure=FAILED, cause=said)
 
     def _hide(self, text: str, shortest: int) -> str:
         """Shorter keys are placeholders such as "EMPTY", and may well be words of the text."""

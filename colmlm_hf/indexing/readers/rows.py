@@ -91,8 +91,14 @@ def _text_fields(row: Row, columns: _Columns, options: ReadOptions) -> dict[str,
         metadata = _as_json(metadata) if isinstance(metadata, dict) else None
     elif text is None:
         raise CoLMLMError(f'{row.where}: no "{columns.text}", since it is null. Fill it in, or remove the row.')
-    if options.verbatim and isinstance(metadata or {}, dict):
-        others = {str(name): value for name, value in row.values.items() if name not in (*columns, *_CORPUS_FIELDS)}
+    if options.verbatim:
+        metadata = metadata if isinstance(metadata, dict) else None
+        read = {"facts": facts is not None, "metadata": metadata is not None} | dict.fromkeys(columns, True)
+        others = {
+            str(name): value
+            for name, value in row.values.items()
+            if not read.get(name) and not (name in _CORPUS_FIELDS and isinstance(value, int | None))
+        }
         metadata = {**_as_json(others), **(metadata or {})}
     fields = {**_labels(row, columns), "text": text, "facts": facts, "metadata": metadata}
     if facts is None and isinstance(text, str):
