@@ -2,7 +2,7 @@
 
 The two take turns on each part of the documents, so that a machine whose speed drifts slows both alike. Indexing is
 all of `add_documents`: spans, tokenizing, the model, pooling and writing. The bare pass gets the same tokens ready
-made, in full rows, with no mask and no LM head.
+made, in full rows, with no mask and no LM head. Finding the spans is also timed alone.
 """
 
 import argparse
@@ -39,22 +39,27 @@ def main() -> None:
     parser.add_argument("documents", type=Path)
     parser.add_argument("--limit", type=int, help="take only the first so many documents")
     parser.add_argument("--keep", type=Path, help="keep the base in this new folder")
+    parser.add_argument("--spans", default="starter", help="as for `colmlm index`")
     arguments = parser.parse_args()
     documents = read_documents([arguments.documents])[: arguments.limit]
     model, tokenizer = load_starter(device="auto", dtype="auto")
-    indexing = bare = 0.0
+    indexing = bare = finding = 0.0
     tokens = 0
     with tempfile.TemporaryDirectory() as folder:
         base = KnowledgeBase.create(arguments.keep or folder, model, tokenizer)
+        base._encoder().with_spans(documents[:1], arguments.spans)  # loads the annotator
         for first in range(0, len(documents), PART):
             part = documents[first : first + PART]
-            passages = [one for row in part for one in passages_of(model, tokenizer, recipe_of(base), to_store(row))]
+            start = time.perf_counter()
+            spanned = base._encoder().with_spans(part, arguments.spans)
+            finding += time.perf_counter() - start
+            passages = [one for row in spanned for one in passages_of(model, tokenizer, recipe_of(base), to_store(row))]
             runs = [ids for passage in passages for _, ids in [(0, passage.ids), *passage.branches]]
             stream = torch.tensor([token for ids in runs for token in ids], device=model.device)
             tokens += len(stream)
             bare += bare_forward(model.model, stream)
             start = time.perf_counter()
-            base.add_documents(part)
+            base.add_documents(part, spans=arguments.spans)
             indexing += time.perf_counter() - start
     figures = {
         "documents": len(documents),
@@ -63,6 +68,8 @@ def main() -> None:
         "indexing_seconds": round(indexing, 1),
         "bare_forward_seconds": round(bare, 1),
         "ratio": round(indexing / bare, 3),
+        "spans_seconds": round(finding, 1),
+        "ratio_without_spans": round((indexing - finding) / bare, 3),
         "hardware": hardware(),
     }
     print(json.dumps(figures))

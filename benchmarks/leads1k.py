@@ -22,7 +22,8 @@ def is_right(output: str | None, answers: list[str]) -> bool:
 
 
 class Measure:
-    def __init__(self, data: Path, work: Path, model: str | None) -> None:
+    def __init__(self, data: Path, work: Path, model: str | None, spans: str | None) -> None:
+        self.spans = ["--spans", spans] if spans else []
         self.data, self.work, self.model = data, work, ["--model", model] if model else []
         self.probes = read_rows(data / "questions.jsonl")
         work.mkdir(parents=True, exist_ok=True)
@@ -31,7 +32,7 @@ class Measure:
 
     def index(self, recipe: str) -> dict[str, Any]:
         preset = ["--preset", "paper"] if recipe == "paper" else []
-        command = "index", self.data / "documents.jsonl", "--kb", self.work / recipe, *preset, *self.model
+        command = "index", self.data / "documents.jsonl", "--kb", self.work / recipe, *preset, *self.model, *self.spans
         (report,), cost = run_colmlm(self.work / f"{recipe}-index.json", *command)
         return {"facts": report["facts"], "index_seconds": cost["seconds"], "index_peak_gb": cost["peak_gb"]}
 
@@ -79,17 +80,23 @@ def main() -> None:
     parser.add_argument("data", type=Path)
     parser.add_argument("--work", type=Path, default=Path("runs/leads1k"))
     parser.add_argument("--model", help="by default the starter")
+    parser.add_argument("--spans", help="as for `colmlm index`")
+    parser.add_argument(
+        "--systems", nargs="+", choices=["starter", "paper", "off"], default=["starter", "paper", "off"]
+    )
     arguments = parser.parse_args()
-    measure = Measure(arguments.data, arguments.work, arguments.model)
+    measure = Measure(arguments.data, arguments.work, arguments.model, arguments.spans)
 
     def report(system: str, figures: dict[str, float]) -> None:
         rounded = {name: round(value, 3) for name, value in figures.items()}
         print(json.dumps({"system": system, **rounded, "hardware": hardware()}), flush=True)
 
-    for recipe in ("starter", "paper"):
+    for recipe in (system for system in arguments.systems if system != "off"):
         figures = measure.index(recipe) | measure.questions(recipe) | measure.abstention(recipe)
         report(f"{recipe} keys", figures | measure.sentence_starts(recipe))
-    report("lookups off", measure.sentence_starts("starter", "--lookup", "off"))
+    if "off" in arguments.systems:
+        measure.index("starter")
+        report("lookups off", measure.sentence_starts("starter", "--lookup", "off"))
 
 
 if __name__ == "__main__":

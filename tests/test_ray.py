@@ -142,6 +142,25 @@ def test_ray_gives_the_same_base_though_a_worker_is_killed(colmlm, tagger):
 
 
 @pytest.mark.slow
+def test_the_cluster_at_ray_address_is_used(colmlm, monkeypatch):
+    code = (
+        "import sys\nfrom colmlm_hf.pipeline.cluster import connect\nwith connect(2, 'cpu'):\n    import ray\n"
+        "    print(ray.get_runtime_context().gcs_address, flush=True)\n    sys.stdin.read()\n"
+        "    print(len(ray._private.state.jobs()))"
+    )
+    write_lines(Path("in.jsonl"), corpus(50))
+    command = "annotate", "in.jsonl", "--spans", "rules", "--spans-only", "--out"
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen([sys.executable, "-c", code], cwd=sys.prefix, **pipes) as head:
+        monkeypatch.setenv("RAY_ADDRESS", head.stdout.readline().strip())
+        monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
+        assert run_on_ray(*command, "ray.jsonl")["documents"] == 50
+        assert head.communicate("")[0].strip() == "2"
+    colmlm(*command, "local.jsonl")
+    assert Path("ray.jsonl").read_bytes() == Path("local.jsonl").read_bytes()
+
+
+@pytest.mark.slow
 def test_a_workers_error_is_short():
     write_lines(Path("in.jsonl"), PLAIN)
     assert "is no span annotator" in run_on_ray(
