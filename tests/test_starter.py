@@ -4,13 +4,16 @@ import re
 import subprocess
 import sys
 import zipfile
+from itertools import pairwise
 
 import pytest
 import torch
 from helpers import ROOT
 from safetensors.torch import load_file
 
-from colmlm_hf import load_starter
+from colmlm_hf import QuestionGenerator, SpanAnnotator, load_starter
+from colmlm_hf.corpus.documents import Document
+from colmlm_hf.indexing.spanning import SpanFinder
 from colmlm_hf.resources import STARTER
 
 
@@ -43,8 +46,28 @@ def test_the_starter_takes_bf16_only_on_a_cpu_that_has_it(monkeypatch, has_bf16,
     assert model.dtype == dtype and model.lm_head.weight is model.get_input_embeddings().weight
 
 
-def test_the_adapter_is_small_and_in_fp16():
-    for path in STARTER.glob("*.safetensors"):
+@pytest.mark.starter
+def test_the_bundled_annotators_make_a_corpus():
+    text = "The Harlow Mill was built by Edda Voss in 1822."
+    batch = {"title": ["Harlow Mill"], "text": [text]}
+    (facts,) = QuestionGenerator()({**batch, **SpanAnnotator()(batch)})["facts"]
+    assert [(text[one["start"] : one["end"]], one["question"].split()[0]) for one in facts] == [
+        ("Edda Voss", "Who"),
+        ("1822", "When"),
+    ]
+
+
+@pytest.mark.starter
+def test_index_finds_plain_phrases_and_what_the_rules_find(model):
+    text = "The mill closed because of a shortage of grain. Write to mill@example.org for a visit."
+    (document,) = SpanFinder()("starter", [Document("", "Harlow Mill", text)], lambda: model)
+    values = [text[fact.start : fact.end] for fact in document.facts]
+    assert "mill@example.org" in values and any("shortage of grain" in value for value in values)
+    assert all(one.end <= other.start for one, other in pairwise(document.facts))
+
+
+def test_the_adapters_are_small_and_in_fp16():
+    for path in STARTER.parent.glob("*/*.safetensors"):
         assert path.stat().st_size <= 12_000_000
         assert {tensor.dtype for tensor in load_file(path).values()} == {torch.float16}
     assert (STARTER / "adapter_model.safetensors").is_file()
@@ -55,4 +78,7 @@ def test_the_wheel_has_the_starter_and_the_presets(tmp_path):
     with zipfile.ZipFile(next(tmp_path.glob("colmlm_hf-*.whl"))) as wheel:
         names = {name.removeprefix("colmlm_hf/") for name in wheel.namelist()}
     presets = ["modeling/tiny.json", "generation/presets/default.json", "training/recipes/starter.yaml"]
-    assert {"starter/adapter/adapter_model.safetensors", *(f"presets/{name}" for name in presets)} <= names
+    adapters = [
+        f"starter/{name}/adapter_model.safetensors" for name in ("adapter", "span_annotator", "question_generator")
+    ]
+    assert {*adapters, *(f"presets/{name}" for name in presets)} <= names

@@ -1,16 +1,20 @@
 """What finds the spans of a base's documents. A base keeps the last choice, so that its documents are treated alike."""
 
+from bisect import bisect_right
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from colmlm_hf.annotation.rules import RULES, with_spans
+from colmlm_hf.annotation.rules import RULES, find_spans, with_spans
 from colmlm_hf.annotation.spans import SpanAnnotator
-from colmlm_hf.corpus.documents import Document
+from colmlm_hf.corpus.documents import Document, Fact
 from colmlm_hf.errors import CoLMLMError
 from colmlm_hf.knowledge.store import Store, state
 
 DEFAULT = "starter"
+# A fact with no span cannot be looked up, and a needless span costs little. Chosen on held-out training documents.
+_STARTER_LEAN = 1.5
 
 
 def checked_name(spans: str | Path) -> str:
@@ -45,6 +49,23 @@ class SpanFinder:
         try:
             if key not in self._annotators:
                 self._annotators = {key: SpanAnnotator(name, device=key[1], dtype=key[2])}
-            return [outcome.document for outcome in self._annotators[key].annotate(documents)]
+            found = self._annotators[key]._find(documents, lean=_STARTER_LEAN if name == "starter" else 0)
         except CoLMLMError as error:
             raise CoLMLMError(f"{error} `colmlm index --spans rules` needs no annotator.") from error
+        if name == "starter":
+            found = [_with_rules(document, spans) for document, spans in zip(documents, found, strict=True)]
+        return [
+            replace(document, facts=tuple(Fact(*span) for span in spans))
+            for document, spans in zip(documents, found, strict=True)
+        ]
+
+
+def _with_rules(document: Document, spans: list[tuple[int, int]]) -> list[tuple[int, int]]:
+    """The rules fill the gaps, since they know addresses and codes, which the starter's corpus lacks."""
+    ends = [end for _, end in spans]
+
+    def is_free(start: int, end: int) -> bool:
+        following = bisect_right(ends, start)
+        return following == len(spans) or end <= spans[following][0]
+
+    return sorted(spans + [span for span in find_spans(document.text, document.title) if is_free(*span)])
