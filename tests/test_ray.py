@@ -145,8 +145,8 @@ def test_ray_gives_the_same_base_though_a_worker_is_killed(colmlm, tagger):
 def test_the_cluster_at_ray_address_is_used(colmlm, monkeypatch):
     code = (
         "import sys\nfrom colmlm_hf.pipeline.cluster import connect\nwith connect(2, 'cpu'):\n    import ray\n"
-        "    print(ray.get_runtime_context().gcs_address, flush=True)\n    sys.stdin.read()\n"
-        "    print(len(ray._private.state.jobs()))"
+        "    print(ray.get_runtime_context().gcs_address, file=sys.__stdout__, flush=True)\n    sys.stdin.read()\n"
+        "    print(len(ray._private.state.jobs()), file=sys.__stdout__)"
     )
     write_lines(Path("in.jsonl"), corpus(50))
     command = "annotate", "in.jsonl", "--spans", "rules", "--spans-only", "--out"
@@ -163,6 +163,6 @@ def test_the_cluster_at_ray_address_is_used(colmlm, monkeypatch):
 @pytest.mark.slow
 def test_a_workers_error_is_short():
     write_lines(Path("in.jsonl"), PLAIN)
-    assert "is no span annotator" in run_on_ray(
+    assert "error: The span annotator in" in run_on_ray(
         "annotate", "in.jsonl", "--spans", "model", "--spans-only", "--out", "c"
     )

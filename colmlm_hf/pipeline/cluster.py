@@ -3,9 +3,11 @@
 import json
 import logging
 import os
+import sys
 import tempfile
+from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, redirect_stdout
 from dataclasses import dataclass
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
@@ -24,10 +26,15 @@ _LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}  # despite its name, it h
 
 
 class _Board:
-    """An actor that holds each shard's progress."""
+    """An actor that holds each shard's progress, and counts its attempts, which Ray Data does not limit."""
 
     def __init__(self) -> None:
         self.shards: dict[int, tuple[int, int | None]] = {}
+        self.attempts: Counter[int] = Counter()
+
+    def begin(self, index: int) -> int:
+        self.attempts[index] += 1
+        return self.attempts[index]
 
     def tell(self, index: int, done: int, total: int | None) -> None:
         self.shards[index] = done, total
@@ -37,11 +44,17 @@ class _Board:
 
 
 def _run_shard(row: dict[str, Any], work: Work, count: int, threads: int, cwd: str, mark: str, board: Any) -> Any:
+    import ray
     import torch
     from transformers.utils import logging as transformers_logging
 
     index = int(row["id"])
     try:
+        if ray.get(board.begin.remote(index)) > 1 + _RETRIES:
+            raise CoLMLMError(
+                f"The worker of shard {index} keeps dying, most likely for lack of memory. Give it more, then run "
+                "again: the work so far is kept."
+            )
         if not (Path(mark).exists() and Path(cwd).is_dir()):
             raise CoLMLMError(f"A worker cannot see {Path(mark).parent} or {cwd}. Put both on a shared file system.")
         os.chdir(cwd)
@@ -71,7 +84,6 @@ class Cluster:
                 compute=ray.data.TaskPoolStrategy(size=self.workers),
                 num_cpus=self.cpus,
                 num_gpus=self.gpus,
-                max_retries=_RETRIES,
             )
             results = pool.apply_async(_collect, (replies,))
             while True:
@@ -125,6 +137,7 @@ def connect(workers: int | None, device: str) -> Iterator[Cluster]:
             import ray.data
         except ImportError:
             raise CoLMLMError('--engine ray needs Ray Data. Run: pip install "colmlm-hf[ray]"') from None
+        stack.enter_context(redirect_stdout(sys.stderr))  # Ray prints its notices, such as that of a dead worker
         stack.callback(ray.shutdown)
         try:
             with without_api_server():
