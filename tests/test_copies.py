@@ -73,6 +73,8 @@ def check(marked, value="Tarvik", title="", subject=MIRA):
         "Mira Oxley was born in {Tarvik}, Jon Pell in Tarvik.",
         "Jon Pell was born in Tarvik, Mira Oxley in {Tarvik}.",
         "Jon Pell of Tarvik sat with Mira Oxley of {Tarvik}.",
+        "Jon Pell, known in Tarvik, sat with Mira Oxley, brought up in {Tarvik}.",
+        "Mira Oxley, brought up in {Tarvik}, sat with Jon Pell, taught in Tarvik.",
         "Jon Pell, a Tarvik native, met Mira Oxley, a {Tarvik} native.",
         "Mira Oxley, born in {Tarvik}, works with Jon Pell, born in Tarvik.",
         "Jon Pell, who is from Tarvik, and Mira Oxley, who is from {Tarvik}, sang.",

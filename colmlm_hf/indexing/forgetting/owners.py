@@ -12,10 +12,15 @@ from colmlm_hf.indexing.forgetting.names import Mention, Name, find_mentions, ti
 _VERB = (
     r"(?:(?:also|now|then|still|too|both|each|all|[a-z]+ly)\s+)?(?:is|was|are|were|has|had|have|will|would|can|did"
     r"|(?!as\b|his\b|its\b|this\b|whereas\b)[a-z]+(?:ed|s)|came|grew|went|took|got|made|began|left|won|paid|spent|met|led"
-    r"|ran|gave|wed|learnt|taught|became|brought|drew|held|kept|wrote|said|told|found|sent|lost|built|sold|born)\b"
+    r"|ran|gave|wed|learnt|taught|became|brought|drew|held|kept|wrote|said|told|found|sent|lost|built|sold|born"
+    r"|bought|chose|drove|flew|fought|knew|sang|sat|saw|spoke|stood)\b"
 )
 _ACTS = re.compile(rf"\s+{_VERB}|\s*[(:–—|]|\s+-\s|,?\s+(?:who|whose)\b|['’]s?\s")
-_DESCRIBED = re.compile(r",\s+(?:an?|the|our|born|of|from|formerly|originally|now|[a-z]+(?:ed))\b")
+_PARTICIPLE = (
+    r"[a-z]+ed|born|bought|bred|brought|built|caught|chosen|drawn|driven|found|given|grown|held|hit|hurt|kept|known|laid"
+    r"|left|lent|lost|made|met|paid|put|run|seen|sent|set|shot|shown|sold|struck|sworn|taken|taught|told|won|written"
+)
+_DESCRIBED = re.compile(rf",\s+(?:an?|the|our|of|from|formerly|originally|now|{_PARTICIPLE})\b")
 _RESUMES = re.compile(rf"[,)–—]\s*{_VERB}")
 _ELIDED = re.compile(rf"\s*{_VERB}")
 _CLAUSE = re.compile(r";|,?\s(?:while|whilst|whereas|but|although|though|because|and|just as|as(?=\s[A-Z]))\s")
