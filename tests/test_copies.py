@@ -73,6 +73,8 @@ def check(marked, value="Tarvik", title="", subject=MIRA):
         "Mira Oxley was born in {Tarvik}, Jon Pell in Tarvik.",
         "Jon Pell was born in Tarvik, Mira Oxley in {Tarvik}.",
         "Jon Pell of Tarvik sat with Mira Oxley of {Tarvik}.",
+        "Jon Pell, hired by Edda Voss, worked with Mira Oxley, raised in {Tarvik}.",
+        "Mira Oxley, hired by Edda Voss, worked with Jon Pell, raised in Tarvik.",
         "Jon Pell, known in Tarvik, sat with Mira Oxley, brought up in {Tarvik}.",
         "Mira Oxley, brought up in {Tarvik}, sat with Jon Pell, taught in Tarvik.",
         "Jon Pell, a Tarvik native, met Mira Oxley, a {Tarvik} native.",

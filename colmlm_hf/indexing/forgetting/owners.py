@@ -151,12 +151,17 @@ class Reading:
         opened = self.text.startswith((",", " (", " –", " —"), mention.end)
         return opened and not _RESUMES.search(self.text, mention.end + 2, inner.start)
 
+    def _ends_aside(self, mention: Mention, peers: list[Mention]) -> bool:
+        """Whether the comma after it ends a remark on someone else: "Mira, hired by Jon, sat"."""
+        outer = (one for one in peers if one.start < mention.start)
+        return bool(_RESUMES.match(self.text, mention.end)) and any(self._opens_aside(one, mention) for one in outer)
+
     def _leader(self, before: list[Mention], clause: int, start: int) -> Mention | None:
         """The last of `before` that the words at `start` can still be about."""
         peers = [one for one in before if self._is_peer(one)]
         for number, mention in reversed(list(enumerate(peers))):
             following = self.text[mention.end : start]
-            aside = any(self._opens_aside(one, mention) for one in peers[:number])
+            aside = any(self._opens_aside(one, mention) and not self._ends_aside(one, peers) for one in peers[:number])
             if aside and _RESUMES.search(following):  # "Mira, whom Jon hired, was born in"
                 continue
             chained = number and self.text[peers[number - 1].end : mention.start] in (" of ", " from ")
