@@ -137,7 +137,7 @@ assert model.ask("Who?", "org/kb", -1).answer is None
 assert cached == {path: path.read_bytes() for path in published.folder.rglob("*") if path.is_file()}
 
 mine = KnowledgeBase.create("mine", model, AutoTokenizer.from_pretrained("org/colmlm-v0.1"))
-mine.add_documents([{"text": "It opened in 1907."}])
+mine.add_documents([{"text": "It opened in 1907."}], spans="rules")
 print(len(published), model.ask("When?", mine).answer, mine.manifest.model, mine.manifest.model_revision)
 print(type(mine.load_model()[0]).__module__)
 """
