@@ -10,6 +10,7 @@ from typing import Any
 from colmlm_hf.annotation.annotator import Annotator
 from colmlm_hf.errors import CoLMLMError
 from colmlm_hf.hub.download import download, explain_failure, is_hub_id
+from colmlm_hf.knowledge.files import checksum
 from colmlm_hf.resources import STARTER
 
 SETTINGS, FORMAT_VERSION = "colmlm_annotator.json", 1
@@ -47,8 +48,7 @@ def _read_settings(kind: str, folder: Path) -> dict[str, Any]:
 def _digest(folder: Path) -> str:
     whole = hashlib.sha256()
     for path in sorted(path for pattern in _FILES for path in folder.glob(pattern)):
-        with path.open("rb") as file:
-            whole.update(hashlib.file_digest(file, "sha256").digest())
+        whole.update(bytes.fromhex(checksum(path)))
     return whole.hexdigest()[:32]
 
 

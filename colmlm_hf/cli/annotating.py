@@ -14,6 +14,7 @@ from rich.text import Text
 from colmlm_hf.annotation.questions import QuestionGenerator
 from colmlm_hf.annotation.rules import RULES, RuleAnnotator
 from colmlm_hf.annotation.seed.annotator import SeedAnnotator
+from colmlm_hf.annotation.seed.budget import no_usage
 from colmlm_hf.annotation.spans import SpanAnnotator
 from colmlm_hf.cli import options as shared
 from colmlm_hf.cli.options import Device, Dtype, Engine, refuse
@@ -200,7 +201,7 @@ def _marked(document: Document) -> Text:
 
 
 def _estimate(job: Job, inputs: Inputs, shard: Shard) -> Counter[str]:
-    total = Counter(documents=0, requests=0, cached_requests=0, input_tokens=0, output_tokens=0)
+    total = Counter(documents=0, **no_usage())
     seed: Any = job.finder
     for batch in inputs.batches(job.batch_size, shard):
         total.update(seed.estimate([*filter(job.needs_spans, batch)]), documents=len(batch))

@@ -1,6 +1,5 @@
 """Options that several commands share, and opening what they name."""
 
-import os
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any
@@ -11,6 +10,7 @@ from colmlm_hf.cli.output import working
 from colmlm_hf.errors import CoLMLMError
 from colmlm_hf.indexing.knowledge_base import KnowledgeBase
 from colmlm_hf.indexing.readers import read_items
+from colmlm_hf.indexing.readers.files import File
 
 
 class Device(StrEnum):
@@ -107,7 +107,7 @@ def refuse(when: str, **options: Any) -> None:
 def check_engine(engine: Engine, workers: int | None, paths: list[str], **local_only: Any) -> None:
     if engine == Engine.local:
         return refuse("without --engine ray", workers=workers)
-    if any(path == "-" or (os.path.exists(path) and Path(path).is_fifo()) for path in paths):  # noqa: PTH110
+    if any(File(Path(path)).is_pipe for path in paths):
         raise CoLMLMError("Ray's workers cannot read a pipe. Save it as a file.")
     return refuse("with --engine ray", **local_only)
 

@@ -12,7 +12,6 @@ from dataclasses import dataclass
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 from colmlm_hf.errors import CoLMLMError, first_line
 
@@ -127,6 +126,8 @@ def _plan(resources: dict[str, float], nodes: list[dict[str, float]], workers: i
 @contextmanager
 def connect(workers: int | None, device: str) -> Iterator[Cluster]:
     """The cluster at RAY_ADDRESS, else one on this machine that listens on loopback alone."""
+    from unittest import mock  # it brings asyncio, which no other command needs
+
     address = os.environ.get("RAY_ADDRESS") or "local"
     if address.startswith("ray://"):
         raise CoLMLMError("Ray Data does not work through ray://. Run this on a node of the cluster, or as a Ray job.")
@@ -140,7 +141,8 @@ def connect(workers: int | None, device: str) -> Iterator[Cluster]:
         stack.enter_context(redirect_stdout(sys.stderr))  # Ray prints its notices, such as that of a dead worker
         stack.callback(ray.shutdown)
         try:
-            with without_api_server():
+            # Even with the dashboard and usage reports off, that server asks the clouds' metadata services.
+            with mock.patch("ray._private.node.Node.start_api_server"):
                 options = {"include_dashboard": False} if address == "local" else {}
                 ray.init(address, logging_level=logging.ERROR, log_to_driver=False, **options)
         except (ConnectionError, RuntimeError, ValueError) as error:
@@ -149,10 +151,3 @@ def connect(workers: int | None, device: str) -> Iterator[Cluster]:
         ray.data.DataContext.get_current().enable_progress_bars = False
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
         yield _plan(ray.cluster_resources(), nodes, workers, device)
-
-
-@contextmanager
-def without_api_server() -> Iterator[None]:
-    """Even with the dashboard and usage reports off, that process asks the clouds' metadata services where it runs."""
-    with mock.patch("ray._private.node.Node.start_api_server"):
-        yield

@@ -15,6 +15,7 @@ from filelock import FileLock, Timeout
 from colmlm_hf.annotation.annotator import Outcome
 from colmlm_hf.corpus.documents import INCOMPLETE, Document, Fact
 from colmlm_hf.errors import CoLMLMError
+from colmlm_hf.knowledge.files import checksum
 
 _VERSION = 1  # part of every key, so that another release does the work again and never misreads it
 _TABLES = """
@@ -25,11 +26,6 @@ CREATE TABLE IF NOT EXISTS written (checksum TEXT PRIMARY KEY);
 
 def _rows(document: Document) -> list[tuple[Any, ...]] | None:
     return None if document.facts is None else [astuple(fact) for fact in document.facts]
-
-
-def _checksum(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 class Ledger:
@@ -57,10 +53,10 @@ class Ledger:
 
     def sign(self, path: Path) -> None:
         with self._db:
-            self._db.execute("INSERT OR IGNORE INTO written VALUES (?)", (_checksum(path),))
+            self._db.execute("INSERT OR IGNORE INTO written VALUES (?)", (checksum(path),))
 
     def has_signed(self, path: Path) -> bool:
-        return bool(self._db.execute("SELECT 1 FROM written WHERE checksum = ?", (_checksum(path),)).fetchone())
+        return bool(self._db.execute("SELECT 1 FROM written WHERE checksum = ?", (checksum(path),)).fetchone())
 
 
 @contextmanager

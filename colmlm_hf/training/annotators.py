@@ -9,6 +9,7 @@ from typing import Any
 from peft import LoraConfig
 from transformers import set_seed
 
+from colmlm_hf.annotation.checkpoints import write_settings
 from colmlm_hf.corpus.documents import Document
 from colmlm_hf.errors import CoLMLMError
 from colmlm_hf.modeling.adapters import store_in_half_precision
@@ -53,14 +54,21 @@ class AnnotatorArguments:
         )
 
 
-def save(trainer: Any, run: AnnotatorArguments) -> Path:
+def train_and_save(
+    trainer: Any, run: AnnotatorArguments, kind: str, settings: Callable[[dict[str, float]], dict[str, Any]]
+) -> None:
+    """`settings` makes the annotator's own from the held-out figures, which may be none."""
+    trainer.train(resume_from_checkpoint=trainer.args.resume_from_checkpoint)
+    figures = trainer.evaluate() if trainer.eval_dataset else {}
     trainer.save_model()
     folder = Path(trainer.args.output_dir)
     if trainer.is_world_process_zero():
         (folder / "training_args.bin").unlink(missing_ok=True)  # a pickle
         if run.lora_r:
             store_in_half_precision(folder)
-    return folder
+        write_settings(folder, kind, **settings(figures))
+        if figures:
+            trainer.save_metrics("eval", figures, combined=False)
 
 
 def launch(

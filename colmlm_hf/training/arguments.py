@@ -48,7 +48,7 @@ class CoLMLMTrainingArguments(TrainingArguments):
 class RunArguments:
     """The corpus and the model of a run of `training/pretrain.py`."""
 
-    dataset: str | None = option(None, "An annotated corpus: a JSON Lines file, or a Hub data set's id.")
+    dataset: str | None = option(None, "An annotated corpus: a file, a folder, or a Hub data set's id.")
     dataset_split: str = option("train", "The split of a Hub data set.")
     model_name_or_path: str | None = option(None, "A plain causal LM to convert, or a Co-LMLM to train further.")
     model_revision: str | None = option(None, "Its commit on the Hub.")

@@ -10,7 +10,6 @@ from peft import get_peft_model
 from torch import Tensor
 from trl import SFTConfig, SFTTrainer
 
-from colmlm_hf.annotation.checkpoints import write_settings
 from colmlm_hf.annotation.marking import FORMATS, Format
 from colmlm_hf.annotation.questions import QuestionGenerator, open_generator
 from colmlm_hf.corpus.documents import Document
@@ -19,7 +18,7 @@ from colmlm_hf.errors import CoLMLMError
 from colmlm_hf.hub.download import explain_failure
 from colmlm_hf.modeling.conversion import load_tokenizer
 from colmlm_hf.modeling.packing import attention_mask, pack
-from colmlm_hf.training.annotators import AnnotatorArguments, launch, save
+from colmlm_hf.training.annotators import AnnotatorArguments, launch, train_and_save
 from colmlm_hf.training.arguments import option
 from colmlm_hf.training.collator import training_document
 
@@ -102,13 +101,9 @@ def train(run: QuestionArguments, args: QuestionConfig, documents: list[Document
         eval_dataset=Dataset.from_list(evaluation) if evaluation else None,
         processing_class=tokenizer,
     )
-    trainer.train(resume_from_checkpoint=args.resume_from_checkpoint)
-    figures = trainer.evaluate() if evaluation else {}
-    folder = save(trainer, run)
-    if trainer.is_world_process_zero():
-        write_settings(folder, QuestionGenerator.kind, format=run.format, max_length=run.document_length)
-        if figures:
-            trainer.save_metrics("eval", figures, combined=False)
+    train_and_save(
+        trainer, run, QuestionGenerator.kind, lambda _: {"format": run.format, "max_length": run.document_length}
+    )
 
 
 def main(argv: Sequence[str] | None = None) -> None:

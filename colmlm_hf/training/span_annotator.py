@@ -9,7 +9,6 @@ import torch
 from peft import get_peft_model
 from transformers import DataCollatorForTokenClassification, Trainer, TrainingArguments
 
-from colmlm_hf.annotation.checkpoints import write_settings
 from colmlm_hf.annotation.scores import span_scores
 from colmlm_hf.annotation.spans import SpanAnnotator, open_tagger
 from colmlm_hf.annotation.tagging import Tagged
@@ -17,7 +16,7 @@ from colmlm_hf.corpus.documents import Document
 from colmlm_hf.errors import CoLMLMError
 from colmlm_hf.hub.download import explain_failure
 from colmlm_hf.modeling.conversion import load_tokenizer
-from colmlm_hf.training.annotators import AnnotatorArguments, launch, save
+from colmlm_hf.training.annotators import AnnotatorArguments, launch, train_and_save
 from colmlm_hf.training.arguments import option
 
 _BIASES = [step / 4 for step in range(-4, 9)]
@@ -84,13 +83,12 @@ def train(run: SpanArguments, args: TrainingArguments, documents: list[Document]
         compute_metrics=evaluation.best_scores,
         processing_class=tokenizer,
     )
-    trainer.train(resume_from_checkpoint=args.resume_from_checkpoint)
-    figures = trainer.evaluate() if held_out else {}
-    folder = save(trainer, run)
-    if trainer.is_world_process_zero():
-        write_settings(folder, SpanAnnotator.kind, max_length=run.max_length, bias=figures.get("eval_bias", 0.0))
-        if figures:
-            trainer.save_metrics("eval", figures, combined=False)
+    train_and_save(
+        trainer,
+        run,
+        SpanAnnotator.kind,
+        lambda figures: {"max_length": run.max_length, "bias": figures.get("eval_bias", 0.0)},
+    )
 
 
 def main(argv: Sequence[str] | None = None) -> None:
