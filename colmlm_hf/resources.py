@@ -1,5 +1,6 @@
-"""Where the files that ship with the package are."""
+"""Where the files that ship with the package are, and where it keeps its own."""
 
+import os
 from pathlib import Path
 
 from colmlm_hf.errors import CoLMLMError
@@ -10,6 +11,10 @@ DEMO_DOCUMENTS = _PACKAGE / "starter" / "demo_documents.jsonl"
 
 # Presets stand at the top of the repository, where people edit them; the wheel has a copy inside the package.
 _PRESETS = _PACKAGE / "presets" if (_PACKAGE / "presets").is_dir() else _PACKAGE.parent
+
+
+def home() -> Path:
+    return Path(os.environ.get("COLMLM_HOME") or "~/.local/share/colmlm").expanduser().absolute()
 
 
 def find_preset(folder: str, name: str, suffix: str) -> Path:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from colmlm_hf.knowledge.manifest import FORMAT_VERSION, STORE, read_versioned
 from colmlm_hf.knowledge.rows import digest
+from colmlm_hf.resources import home
 
 PIN = "layer.json"
 
@@ -26,8 +27,7 @@ class Pin:
 
 def default_layer(source: str) -> Path:
     """Not in a cache, which people clear: a layer is the only copy of its changes."""
-    home = Path(os.environ.get("COLMLM_HOME") or "~/.local/share/colmlm").expanduser().absolute()
-    return home / "layers" / digest(source).hex()
+    return home() / "layers" / digest(source).hex()
 
 
 def in_hub_cache(folder: Path) -> bool:

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -11,6 +10,7 @@ from typing import Any
 from filelock import FileLock
 
 from colmlm_hf.errors import CoLMLMError
+from colmlm_hf.resources import home
 
 
 def digest(content: Any) -> str:
@@ -19,7 +19,7 @@ def digest(content: Any) -> str:
 
 def default_folder() -> Path:
     """Not in a cache folder, which people clear: replies cost money."""
-    return Path(os.environ.get("COLMLM_HOME") or "~/.local/share/colmlm") / "replies"
+    return home() / "replies"
 
 
 class ReplyCache:
