@@ -67,6 +67,15 @@ def check_value(value: str) -> str:
     return value
 
 
+def check_questions(document: Document, where: str) -> None:
+    for fact in document.facts or ():
+        if not (fact.question or "").strip():
+            raise CoLMLMError(
+                f'{where}: the fact at {fact.start}:{fact.end} has no "question". Training needs one for every fact; '
+                "`colmlm annotate` adds those that are missing."
+            )
+
+
 def parse_document(row: Any, where: str) -> Document:
     """Check a corpus row. `where` names it in errors, such as "notes.jsonl, line 3"."""
     if isinstance(row, Document):

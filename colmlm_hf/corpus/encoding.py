@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from colmlm_hf.corpus.documents import Document
-from colmlm_hf.corpus.markup import ControlIds, start_ids, text_ids, tokenize
+from colmlm_hf.corpus.markup import ControlIds, start_ids, text_ids, texts_ids, tokenize
 from colmlm_hf.corpus.outline import Outline
 from colmlm_hf.corpus.sentences import Sentences
 
@@ -27,6 +27,11 @@ class Passage:
     keys: list[int] = field(default_factory=list)  # where `<FACT>`, or a question's `<FACT-q>`, is the input
     branches: list[Branch] = field(default_factory=list)  # one per key, for late keys
     first_character: int = 0  # of a window, in its document's text
+
+    @classmethod
+    def prompt(cls, ids: list[int]) -> "Passage":
+        """Read only for the state at its last token."""
+        return cls(ids, [False] * len(ids), [len(ids) - 1])
 
     def __len__(self) -> int:
         return len(self.ids) + sum(len(branch.ids) for branch in self.branches)
@@ -52,10 +57,12 @@ class Encoder:
         self.start = start_ids(tokenizer)
         self.newline = text_ids(tokenizer, "\n")
 
-    def question(self, text: str, max_length: int | None = None) -> Passage:
-        ids = [*self.start, *text_ids(self.tokenizer, text)]
-        ids = [*(ids if max_length is None else ids[: max_length - 1]), self.control.question]
-        return Passage(ids, [False] * len(ids), [len(ids) - 1])
+    def questions(self, texts: list[str], max_length: int | None = None) -> list[list[int]]:
+        kept = slice(None if max_length is None else max_length - 1)
+        return [[*(self.start + ids)[kept], self.control.question] for ids in texts_ids(self.tokenizer, texts)]
+
+    def question(self, text: str) -> Passage:
+        return Passage.prompt(self.questions([text])[0])
 
     def document(self, document: Document, values: Sequence[str] | None = None, eos: bool = False) -> list[Passage]:
         """Windows of at most `window` tokens, unless one block needs more, that begin with the title and headings.
@@ -73,11 +80,12 @@ class Encoder:
             # Some tokenizers give the space before a word, or before any digit, a token of its own.
             return bisect_right(ends, offset - (document.text[offset - 1 : offset] == " "))
 
+        facts = document.facts or ()
+        spans = [document.text[fact.start : fact.end] for fact in facts]
+        spaces = [" " if document.text[fact.start - 1 : fact.start] == " " else "" for fact in facts]
+        inside = [space + value for space, value in zip(spaces, spans if values is None else values, strict=True)]
         blocks = []
-        for index, fact in enumerate(document.facts or ()):
-            span = document.text[fact.start : fact.end]
-            space = " " if document.text[fact.start - 1 : fact.start] == " " else ""
-            value = text_ids(self.tokenizer, space + (span if values is None else values[index]))
+        for fact, span, value in zip(facts, spans, texts_ids(self.tokenizer, inside), strict=True):
             before = token_at(fact.start)
             span_end = max(before + 1, bisect_left(starts, fact.end))
             sentence_end = max(span_end, bisect_left(starts, sentences.around(fact.start, fact.end)[1]))

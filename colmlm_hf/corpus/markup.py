@@ -12,13 +12,18 @@ class ControlIds(NamedTuple):
     question: int
 
 
-def tokenize(tokenizer: Any, text: str, **options: Any) -> Any:
+def tokenize(tokenizer: Any, text: str | list[str], **options: Any) -> Any:
     """The one call through which users' text becomes ids: a literal special token in it stays text."""
     return tokenizer(text, add_special_tokens=False, split_special_tokens=True, verbose=False, **options)
 
 
 def text_ids(tokenizer: Any, text: str) -> list[int]:
     return tokenize(tokenizer, text)["input_ids"]
+
+
+def texts_ids(tokenizer: Any, texts: list[str]) -> list[list[int]]:
+    """In one call, whose overhead is far more than the work on a short text."""
+    return tokenize(tokenizer, texts, return_attention_mask=False)["input_ids"] if texts else []
 
 
 def start_ids(tokenizer: Any) -> list[int]:

@@ -2,6 +2,8 @@
 
 import sys
 from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from colmlm_hf.corpus.documents import Document
@@ -11,7 +13,9 @@ from colmlm_hf.indexing.readers.files import File, gist, require
 from colmlm_hf.indexing.readers.rows import row_documents, with_source
 from colmlm_hf.indexing.readers.source import ROWS_NAME, ReadOptions, Source
 
+HUB_KEY = "hf:"
 _BATCH_ROWS = 128
+_SHARD_ROWS = 50_000
 
 
 def parquet_rows(file: File, names: Collection[str]) -> Iterator[Row]:
@@ -53,19 +57,46 @@ def data_set_source(data: Any, options: ReadOptions) -> Source:
     )
 
 
+@contextmanager
+def _loading(repo_id: str) -> Iterator[Any]:
+    datasets = require("datasets", "data", f"the data set {repo_id}")
+    try:
+        yield datasets
+    except Exception as error:
+        raise CoLMLMError(
+            f"{repo_id} is not a local path, and could not be loaded as a data set: {gist(error)}. "
+            "Check the name, its subset and split, and the connection; run `hf auth login` if it is private."
+        ) from error
+
+
+def shards(data: Any, name: str, version: str | None, options: ReadOptions) -> list[Source]:
+    count = -(-len(data) // _SHARD_ROWS) if hasattr(data, "__len__") else data.num_shards
+    labels = [name if count == 1 else f"{name}, shard {index + 1}" for index in range(count)]
+
+    def documents(index: int) -> Iterator[Document]:
+        return row_documents(_rows(data.shard(count, index), labels[index], f"{labels[index]}, row"), options)
+
+    return [
+        Source(label, None, None, True, False, partial(documents, index), version and f"{version} {index}/{count}")
+        for index, label in enumerate(labels)
+    ]
+
+
+def hub_shards(repo_id: str, options: ReadOptions) -> list[Source]:
+    split = options.split or "train"
+    with _loading(repo_id) as datasets:
+        builder = datasets.load_dataset_builder(repo_id, name=options.subset)
+        data = builder.as_streaming_dataset(split)
+    return shards(data, repo_id, f"{builder.cache_dir} {split}", options)  # that folder is named after the commit
+
+
 def hub_source(repo_id: str, options: ReadOptions) -> Source:
     split = options.split or "train"
 
     def documents() -> Iterator[Document]:
-        datasets = require("datasets", "data", f"the data set {repo_id}")
-        try:
+        with _loading(repo_id) as datasets:
             data = datasets.load_dataset(repo_id, name=options.subset, split=split, streaming=True)
-        except Exception as error:
-            raise CoLMLMError(
-                f"{repo_id} is not a local path, and could not be loaded as a data set: {gist(error)}. "
-                "Check the name, --subset, --split and the connection; run `hf auth login` if it is private."
-            ) from error
         for document in row_documents(_rows(data, repo_id, f"{repo_id}, row"), options):
             yield with_source(document, repo_id)
 
-    return Source(repo_id, None, f"hf:{repo_id}:{options.subset or ''}:{split}", False, False, documents)
+    return Source(repo_id, None, f"{HUB_KEY}{repo_id}:{options.subset or ''}:{split}", False, False, documents)

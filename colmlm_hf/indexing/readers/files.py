@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from colmlm_hf.errors import CoLMLMError, first_line
+from colmlm_hf.indexing.readers.source import NO_OPTIONS, ReadOptions
 
 MAX_FILE_BYTES = 256_000_000  # of a file that is read whole
 COMPRESSED = (".gz", ".zst")
@@ -43,12 +44,12 @@ def temporary_file(owner: object) -> IO[bytes]:
 class File:
     """A path to read; "-" is standard input. A pipe is copied on first use, so that it can be read again."""
 
-    def __init__(self, path: Path, encoding: str | None = None) -> None:
+    def __init__(self, path: Path, options: ReadOptions = NO_OPTIONS) -> None:
         self.is_stdin = str(path) == "-"
         self.is_pipe = self.is_stdin or (os.path.exists(path) and path.is_fifo())  # noqa: PTH110
         self.path = path.absolute()
         self.name = "standard input" if self.is_stdin else path.as_posix()
-        self.encoding = encoding
+        self.options, self.encoding = options, options.encoding
         self.compression = path.suffix.lower() if path.suffix.lower() in COMPRESSED else None
         unpacked = Path(path.stem) if self.compression else path
         self.stem, self.suffix = unpacked.stem, unpacked.suffix.lower()

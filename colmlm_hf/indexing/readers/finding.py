@@ -11,11 +11,11 @@ from colmlm_hf.corpus.documents import Document
 from colmlm_hf.errors import CoLMLMError
 from colmlm_hf.indexing.readers import folders
 from colmlm_hf.indexing.readers.columns import Row
-from colmlm_hf.indexing.readers.data_sets import data_set_source, hub_source, is_data_set
+from colmlm_hf.indexing.readers.data_sets import HUB_KEY, data_set_source, hub_shards, hub_source, is_data_set, shards
 from colmlm_hf.indexing.readers.files import COMPRESSED, File, gist
 from colmlm_hf.indexing.readers.formats import BINARY, FORMATS, TABLES, ParsedFiles, file_source, format_named
 from colmlm_hf.indexing.readers.rows import row_documents
-from colmlm_hf.indexing.readers.source import ROWS_NAME, Found, ReadOptions, Source
+from colmlm_hf.indexing.readers.source import NO_OPTIONS, ROWS_NAME, Found, ReadOptions, Source
 from colmlm_hf.indexing.readers.text import check_encoding
 
 _HUB_PREFIX = "hf://datasets/"
@@ -28,7 +28,6 @@ _APPLIES_TO = dict.fromkeys(_COLUMNS, "tables, JSON, rows and data sets") | {
     "subset": "data sets on the Hub",
     "format": "standard input, named files and globs",
 }
-_NO_OPTIONS = ReadOptions()
 
 
 def _is_hub_id(text: str) -> bool:
@@ -117,7 +116,7 @@ class _Finder:
         return sum(self.add_file(path, named=False, format=format) for path in wanted)
 
     def add_file(self, path: Path, named: bool, format: str | None) -> bool:
-        file = File(path, self.options.encoding)
+        file = File(path, self.options)
         kind = format_named(format or file.suffix or ("txt" if named else ""))
         if kind is None or (file.compression and kind in BINARY) or (file.is_pipe and not named):
             if named:
@@ -135,7 +134,7 @@ class _Finder:
         return True
 
 
-def find_sources(inputs: Any, options: ReadOptions = _NO_OPTIONS, exclude: Sequence[Path] = ()) -> Found:
+def find_sources(inputs: Any, options: ReadOptions = NO_OPTIONS, exclude: Sequence[Path] = ()) -> Found:
     """The sources behind paths, globs, "-", Hub ids (as strings), data sets and rows. No file is read yet.
 
     What is wrong with one input goes to `problems`; what is wrong with the call is raised.
@@ -174,7 +173,21 @@ def find_sources(inputs: Any, options: ReadOptions = _NO_OPTIONS, exclude: Seque
     return found
 
 
-def read_documents(paths: Any, options: ReadOptions = _NO_OPTIONS) -> list[Document]:
+def find_shards(inputs: Any, options: ReadOptions) -> list[Source]:
+    """The parts that can be read independently: files, and the shards of data sets. The first problem is raised."""
+    if is_data_set(inputs) and not isinstance(inputs, Mapping):
+        return shards(inputs, ROWS_NAME, getattr(inputs, "_fingerprint", None), options)
+    found = find_sources(inputs, options)
+    if found.problems:
+        raise CoLMLMError(found.problems[0])
+    return [
+        shard
+        for source in found.sources
+        for shard in (hub_shards(source.name, options) if (source.key or "").startswith(HUB_KEY) else [source])
+    ]
+
+
+def read_documents(paths: Any, options: ReadOptions = NO_OPTIONS) -> list[Document]:
     """All the documents at once. The first problem is raised."""
     found = find_sources(paths, options)
     if found.problems:

@@ -10,6 +10,7 @@ from colmlm_hf.indexing.readers.columns import ITEM, Row, find_column, listed
 from colmlm_hf.indexing.readers.files import File
 from colmlm_hf.indexing.readers.formats import BINARY, TABLES, format_named
 from colmlm_hf.indexing.readers.json_rows import json_rows, parse_json
+from colmlm_hf.indexing.readers.source import ReadOptions
 from colmlm_hf.indexing.readers.text import lines, tidy
 
 
@@ -46,7 +47,7 @@ def _item(row: Row, names: list[str]) -> str:
 
 def read_items(path: Path, field: str, encoding: str | None = None) -> list[str]:
     """One item a line, or the `field` of each row of JSON or of a table."""
-    file, names = File(path, encoding), list(dict.fromkeys([field, *ITEM]))
+    file, names = File(path, ReadOptions(encoding=encoding)), list(dict.fromkeys([field, *ITEM]))
     items = [_item(row, names) for row in _rows(file, names)]
     if not items:
         raise CoLMLMError(f"{file.name} is empty. Write one {field} on each line.")

@@ -26,10 +26,15 @@ def parse_json(text: str, name: str, line: int | None = None) -> Any:
         raise CoLMLMError(f"{name}, line {line or 1}: the JSON cannot be read ({gist(error)}). Simplify it.") from None
 
 
-def _line_rows(texts: Iterable[str], name: str) -> Iterator[Row]:
+def _line_rows(texts: Iterable[str], file: File) -> Iterator[Row]:
     for number, text in enumerate(texts, 1):
         if text := text.lstrip("\ufeff").strip():  # joined files keep their byte-order marks
-            yield Row(f"{name}, line {number}", parse_json(text, name, number))
+            try:
+                values = parse_json(text, file.name, number)
+            except CoLMLMError as error:
+                file.options.refuse(error)
+            else:
+                yield Row(f"{file.name}, line {number}", values)
 
 
 def json_rows(file: File, names: Collection[str]) -> Iterator[Row]:
@@ -44,7 +49,7 @@ def json_rows(file: File, names: Collection[str]) -> Iterator[Row]:
     first, named_lines = filled[0], file.suffix != ".json"
     one_a_line = len(filled) == 2 and first.startswith("{") and first.endswith("}") and filled[1].startswith("{")
     if one_a_line or (named_lines and first != "{" and not first.startswith("[")):
-        yield from _line_rows(chain(head, rest), file.name)
+        yield from _line_rows(chain(head, rest), file)
         return
     file.check_size()
     content = parse_json(joined(chain(head, rest), file.name), file.name)
@@ -79,4 +84,4 @@ def read_object(path: Path) -> dict[str, Any]:
 def read_corpus(path: Path) -> list[Document]:
     """A JSON Lines file of corpus rows, exactly as written."""
     file = File(path)
-    return [parse_document(row.values, row.where) for row in _line_rows(lines(file), file.name)]
+    return [parse_document(row.values, row.where) for row in _line_rows(lines(file), file)]

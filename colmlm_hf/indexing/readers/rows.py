@@ -10,12 +10,12 @@ from itertools import chain, groupby, islice
 from typing import Any, NamedTuple
 
 from colmlm_hf.annotation.rules import find_spans
-from colmlm_hf.corpus.documents import Document, parse_document
+from colmlm_hf.corpus.documents import Document, check_questions, parse_document
 from colmlm_hf.errors import CoLMLMError
 from colmlm_hf.indexing.readers.cells import cell_text, named_cells, row_sentence
 from colmlm_hf.indexing.readers.columns import ID, NAME, TEXT, TITLE, Row, choose_column, listed
 from colmlm_hf.indexing.readers.marked import text_and_facts
-from colmlm_hf.indexing.readers.source import ReadOptions
+from colmlm_hf.indexing.readers.source import CorpusOptions, ReadOptions
 from colmlm_hf.indexing.readers.text import one_line
 
 _SHORT_WORDS, _SHORT_CHARACTERS = 12, 200
@@ -163,8 +163,27 @@ def _table_documents(rows: Iterator[Row], options: ReadOptions, warn: _Warn) -> 
             yield record
 
 
+def _corpus_documents(rows: Iterable[Row], options: CorpusOptions) -> Iterator[Document]:
+    for row in rows:
+        try:
+            document = row.values
+            if not isinstance(document, Document):
+                if (columns := _columns(row, options)).text is None:
+                    raise CoLMLMError(f'{row.where}: no "text" among the fields {listed(row.values)}. Add it.')
+                document = parse_document(_text_fields(row, columns, options), row.where)
+            if options.questions:
+                check_questions(document, row.where)
+        except CoLMLMError as error:
+            options.refuse(error)
+        else:
+            yield document
+
+
 def row_documents(rows: Iterable[Row], options: ReadOptions, warn: _Warn = None) -> Iterator[Document]:
     """`warn` is told of columns that are not read."""
+    if isinstance(options, CorpusOptions):
+        yield from _corpus_documents(rows, options)
+        return
     for sheet, table in groupby(rows, key=lambda row: row.sheet):
         for document in _table_documents(table, options, warn):
             yield replace(document, metadata={"sheet": sheet, **document.metadata}) if sheet else document

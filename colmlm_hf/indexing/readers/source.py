@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from colmlm_hf.corpus.documents import Document
+from colmlm_hf.errors import CoLMLMError
 
 ROWS_NAME = "the documents"
 
@@ -28,6 +29,24 @@ class ReadOptions:
     read_markup: bool | None = None
     verbatim: bool = False
 
+    def refuse(self, error: CoLMLMError) -> None:
+        """Called for a bad row. If this returns, reading goes on with the next."""
+        raise error from None
+
+
+NO_OPTIONS = ReadOptions()
+
+
+@dataclass(frozen=True)
+class CorpusOptions(ReadOptions):
+    """For training, where every row is a text. With `questions`, each fact must have one; `skip` takes bad rows."""
+
+    questions: bool = False
+    skip: Callable[[CoLMLMError], None] | None = None
+
+    def refuse(self, error: CoLMLMError) -> None:
+        (self.skip or super().refuse)(error)
+
 
 @dataclass(frozen=True)
 class Source:
@@ -39,6 +58,7 @@ class Source:
     repeatable: bool  # `documents` may be called again
     single: bool  # it is one document, whose id is `name`
     documents: Callable[[], Iterator[Document]]
+    version: str | None = None  # of a data set's shard: it changes when the rows do
 
 
 @dataclass

@@ -12,6 +12,7 @@ import charset_normalizer
 
 from colmlm_hf.errors import CoLMLMError
 from colmlm_hf.indexing.readers.files import MAX_FILE_BYTES, File
+from colmlm_hf.indexing.readers.source import ReadOptions
 
 MAX_LINE_CHARACTERS = 128_000_000  # the longest document fits, even with every character as a \u escape
 _MAX_BLANK_CHARACTERS = 2_000_000  # in a row; packed line ends could otherwise be read for hours
@@ -90,7 +91,7 @@ def whole_text(file: File, limit: int = MAX_FILE_BYTES) -> str:
 
 def read_text(path: Path, encoding: str | None = None) -> str:
     """A file's text with plain line ends. "-" is standard input."""
-    return whole_text(File(path, encoding))
+    return whole_text(File(path, ReadOptions(encoding=encoding)))
 
 
 def lines(file: File) -> Iterator[str]:
