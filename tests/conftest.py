@@ -5,6 +5,7 @@ import pytest
 import torch
 from helpers import DOCUMENTS, make_model
 from hypothesis import settings
+from loopback_hub import serve_hub
 from trivial import TrivialBase
 
 from colmlm_hf import KnowledgeBase
@@ -28,6 +29,12 @@ def own_layers(tmp_path_factory, monkeypatch):
 def spans_by_rule(request, monkeypatch):
     if not request.node.get_closest_marker("starter"):
         monkeypatch.setattr("colmlm_hf.indexing.spanning.DEFAULT", "rules")
+
+
+@pytest.fixture
+def hub(tmp_path):
+    with serve_hub(tmp_path) as environment:
+        yield environment
 
 
 @pytest.fixture

@@ -31,7 +31,7 @@ from colmlm_hf.corpus.tags import from_tags, to_tags
 from colmlm_hf.errors import CoLMLMError
 from colmlm_hf.modeling.packing import attention_mask
 from colmlm_hf.training.question_generator import collate, examples
-from colmlm_hf.training.runs import hold_out
+from colmlm_hf.training.subjects import hold_out
 
 PARSED = [parse_document(row, "") for row in CORPUS]
 AWKWARD = ["<FACT", "</FACT>", '<FACT q="a" a="b">', '" a="', '">', "&lt;", "&amp;", "&quot;", "FACT", "\n\n", " 1,5"]

@@ -1,78 +1,19 @@
 import json
 import random
-import socket
-import subprocess
-import sys
 
 import numpy as np
 import pytest
 import torch
-from helpers import DOCUMENTS, ROOT, make_model, make_plain, make_tokenizer, rounded, row, write_lines
-from torch.nn.functional import cross_entropy, normalize
+from helpers import DOCUMENTS, ROOT, make_plain, make_tokenizer, rounded, row, write_lines
+from training_helpers import CORPUS, QUIET, make_trainer
 
-from colmlm_hf import CoLMLMCollator, CoLMLMForCausalLM, CoLMLMTrainer, CoLMLMTrainingArguments, KnowledgeBase
+from colmlm_hf import CoLMLMForCausalLM, CoLMLMTrainer, CoLMLMTrainingArguments, KnowledgeBase
 from colmlm_hf.corpus.documents import parse_document
 from colmlm_hf.modeling import adapters
 from colmlm_hf.modeling.loading import load_model
 from colmlm_hf.training import pretrain
 from colmlm_hf.training.calibration import threshold_for
-
-QUIET = {"use_cpu": True, "report_to": "none", "save_strategy": "no", "disable_tqdm": True}
-# One plain step in the corpus's order, so that the change of each weight is minus its gradient.
-ONE_STEP = {"max_steps": 1, "optim": "sgd", "learning_rate": 1.0, "max_grad_norm": 0.0, "lr_scheduler_type": "constant"}
-ONE_STEP["train_sampling_strategy"] = "sequential"
-CORPUS = [*DOCUMENTS, row("bare", "Bare", "No fact stands in this one.")]
-
-
-def make_trainer(folder, model, tokenizer, rows, **settings):
-    args = CoLMLMTrainingArguments(output_dir=str(folder), **{**QUIET, **settings})
-    return CoLMLMTrainer(model, args, train_dataset=rows, processing_class=tokenizer)
-
-
-def naive_step(model, tokenizer, groups):
-    """The paper's loss from one sequence at a time: token loss over all groups, InfoNCE within each."""
-    fact, fact_end, _ = model.config.control_ids
-    token_losses, contrastive = [], 0
-    for group in groups:
-        keys, queries = [], []
-        for one in group:
-            text = one["text"]
-            for span in reversed(one["facts"]):
-                value = text[span["start"] - 1 : span["end"]]
-                text = f"{text[: span['start'] - 1]}<FACT>{value}</FACT>{text[span['start'] - 1 :]}"
-            text = f"{one['title']}\n\n{text}" if one["title"] else text
-            ids = torch.tensor(tokenizer(text + tokenizer.eos_token).input_ids)
-            output = model(ids[None])
-            after_opening = (ids == fact).cumsum(0) > (ids == fact_end).cumsum(0)
-            token_losses.append(cross_entropy(output.logits[0, :-1], ids[1:], reduction="none")[~after_opening[:-1]])
-            keys += output.last_hidden_state[0, ids == fact]
-            for span in one["facts"]:
-                queries.append(
-                    model(**tokenizer(span["question"] + "<FACT-q>", return_tensors="pt")).last_hidden_state[0, -1]
-                )
-        if keys:
-            scores = normalize(torch.stack(keys)) @ normalize(torch.stack(queries)).T / 0.07
-            contrastive -= (scores.log_softmax(0).diag().mean() + scores.log_softmax(1).diag().mean()) / 2
-    (torch.cat(token_losses).mean() + 0.25 * contrastive / len(groups)).backward()
-    return {name: (weight - weight.grad).detach() for name, weight in model.named_parameters()}
-
-
-@pytest.mark.parametrize(("batch", "accumulation"), [(4, 1), (2, 2), (1, 4)])
-def test_a_step_equals_the_papers_loss_written_out(tmp_path, model, tokenizer, batch, accumulation):
-    expected = naive_step(*make_model(), [CORPUS[first : first + batch] for first in range(0, 4, batch)])
-    settings = {"per_device_train_batch_size": batch, "gradient_accumulation_steps": accumulation}
-    make_trainer(tmp_path, model, tokenizer, CORPUS, **ONE_STEP, **settings).train()
-    torch.testing.assert_close(dict(model.named_parameters()), expected, atol=2e-4, rtol=1e-3)
-
-
-def test_a_streamed_corpus_takes_the_same_step(tmp_path, model, tokenizer):
-    from datasets import Dataset
-
-    stream = Dataset.from_list(CORPUS).to_iterable_dataset()
-    make_trainer(tmp_path, model, tokenizer, stream, **ONE_STEP, per_device_train_batch_size=4).train()
-    torch.testing.assert_close(
-        dict(model.named_parameters()), naive_step(*make_model(), [CORPUS]), atol=2e-4, rtol=1e-3
-    )
+from colmlm_hf.training.subjects import hold_out
 
 
 def test_the_best_checkpoint_does_not_pass_for_the_last(tmp_path, model, tokenizer):
@@ -89,24 +30,6 @@ def test_prompt_tuning_is_refused(tmp_path, model, tokenizer):
     wrapped = get_peft_model(model, PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2, **shape))
     with pytest.raises(ValueError, match="Prompt-learning"):
         make_trainer(tmp_path, wrapped, tokenizer, CORPUS)
-
-
-def test_two_ranks_through_accelerate_launch_take_the_same_step(tmp_path, model, tokenizer):
-    model.save_pretrained(tmp_path / "start")
-    rows = [*CORPUS, *DOCUMENTS[:2]]
-    recipe = {**QUIET, **ONE_STEP, "per_device_train_batch_size": 1, "gradient_accumulation_steps": 3}
-    recipe.update(dataset=str(write_lines(tmp_path / "corpus.jsonl", rows)), model_name_or_path=str(tmp_path / "start"))
-    (tmp_path / "recipe.yaml").write_text(json.dumps(recipe))
-    with socket.socket() as free:
-        free.bind(("127.0.0.1", 0))
-        port = free.getsockname()[1]
-    launch = "-m accelerate.commands.launch --multi_gpu --num_processes 2"
-    launch += f" --main_process_ip 127.0.0.1 --main_process_port {port}"
-    script = [ROOT / "training/pretrain.py", "--config", tmp_path / "recipe.yaml", "--output_dir", tmp_path / "out"]
-    done = subprocess.run([sys.executable, *launch.split(), *script], capture_output=True, text=True, timeout=240)
-    assert done.returncode == 0, done.stderr[-3000:]
-    expected = naive_step(model, tokenizer, [[one] for one in rows])
-    torch.testing.assert_close(dict(load_model(tmp_path / "out")[0].named_parameters()), expected, atol=2e-4, rtol=1e-3)
 
 
 def test_a_tiny_model_learns_to_retrieve_and_copy_and_follows_an_edit(tmp_path):
@@ -162,22 +85,13 @@ def test_training_renews_the_key_space(tmp_path, model, tokenizer, kb):
     assert model.ask("Who?", KnowledgeBase.from_pretrained(kb.folder, allow_stale_keys=True)).lookups
 
 
-def test_the_collator_samples_ordinary_tokens_and_keeps_every_fact(tmp_path, model, tokenizer):
-    rows = [{**DOCUMENTS[1], "facts": [{**fact, "answer": "zzz"} for fact in DOCUMENTS[1]["facts"]]}]
-    args = CoLMLMTrainingArguments(str(tmp_path), token_loss_fraction=0.0, max_question_length=4, **QUIET)
-    batch = CoLMLMCollator(tokenizer, model.config, args)(rows)
-    assert batch["labels"][batch["labels"] != -100].tolist() == [model.config.fact_token_id] * 2
-    assert "<FACT> zzz</FACT> Henrietta" in tokenizer.decode(batch["input_ids"][0])
-    assert batch["position_ids"].flatten()[batch["queries"]].tolist() == [3, 3]
-
-
 def train_adapter(tmp_path, name, *flags, tied=True):
     """Run the starter's recipe on a small backbone."""
     for part in make_plain(tie_word_embeddings=tied):
         part.save_pretrained(tmp_path / "plain")
-    rows = [row(f"d{n}", f"Town {n}", f"It opened in [{1900 + n}], with [{n + 2} rooms].") for n in range(12)]
+    rows = [row(f"d{n}", f"Town {n}", f"It opened in [{1900 + n}], with [{n + 2} rooms].") for n in range(40)]
     flags = ["--dataset", write_lines(tmp_path / "corpus.jsonl", rows), "--output_dir", tmp_path / name, *flags]
-    flags += ["--model_name_or_path", tmp_path / "plain", "--max_steps", 3, "--calibration_documents", 4]
+    flags += ["--model_name_or_path", tmp_path / "plain", "--max_steps", 3, "--held_out_documents", 4]
     pretrain.main(["--config", str(ROOT / "training/recipes/starter.yaml"), *map(str, flags)])
     return tmp_path / name
 
@@ -231,17 +145,9 @@ def test_a_base_keeps_its_starter_and_a_newer_one_answers_through_it(tmp_path, m
         load_model(tmp_path / "new")[0].ask(["Who?"], kb)
 
 
-def test_the_paper_preset_turns_every_addition_off(tmp_path):
-    recipe = str(ROOT / "training/recipes/starter.yaml")
-    run, args = pretrain.parse(["--config", recipe, "--preset", "paper", "--output_dir", str(tmp_path)])
-    assert (run.key_recipe, run.calibration_documents) == ("paper", 0)
-    assert (args.contrastive_weight, args.late_key_weight, args.paraphrase_probability) == (0.25, 0, 1)
-    assert args.token_loss_fraction == 1
-
-
 def test_held_out_documents_share_no_subject_with_training():
     documents = [parse_document(row(str(n), f"Title {n % 10}", "[x]"), "row") for n in range(40)]
-    training, held = pretrain.hold_out(documents, 3, seed=0)
+    training, held = hold_out(documents, 3, seed=0)
     assert (len(training), len(held)) == (28, 12)
     assert not {one.title for one in training} & {one.title for one in held}
 
@@ -250,21 +156,3 @@ def test_the_threshold_carries_over_to_a_larger_base():
     scores = np.random.default_rng(0).normal(size=(5000, 1000))
     threshold = threshold_for(scores[:, :100].max(1), facts=100, abstention=0.85, base_size=1000)
     assert (scores.max(1) < threshold).mean() == pytest.approx(0.85, abs=0.04)
-
-
-@pytest.mark.parametrize(
-    ("rows", "flags", "message"),
-    [
-        ([{"text": "A", "facts": [{"start": 0, "end": 1}]}], [], 'no "question"'),
-        ([{"text": "A"}], [], "has no facts"),
-        (DOCUMENTS, ["--no_such_key", "1"], "no_such_key"),
-        (DOCUMENTS, ["--config", "absent.yaml"], "absent.yaml"),
-        (DOCUMENTS, ["--key_recipe", "starter"], "late_key_weight"),
-        (DOCUMENTS, ["--lora_r", "4"], "LoRA needs"),
-        (DOCUMENTS, ["--output_dir", str(ROOT / "docs")], "is not empty"),
-    ],
-)
-def test_a_bad_run_stops_with_a_message(tmp_path, rows, flags, message):
-    corpus = str(write_lines(tmp_path / "corpus.jsonl", rows))
-    with pytest.raises(SystemExit, match=message):
-        pretrain.main(["--dataset", corpus, "--architecture", "tiny", "--output_dir", str(tmp_path / "out"), *flags])

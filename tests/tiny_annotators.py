@@ -32,7 +32,7 @@ CHAT = (
     "<|im_start|>system\nYou help.<|endoftext|>\n{% for turn in messages %}<|im_start|>{{ turn.role }}\n"
     "{{ turn.content }}<|endoftext|>\n{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
-_ON_CPU = ["--use_cpu", "true", "--bf16", "false", "--bf16_where_fast", "false", "--use_all_cores", "false"]
+_ON_CPU = ["--use_cpu", "true", "--bf16", "false", "--use_all_cores", "false"]
 
 
 def save_encoder(folder, labels=("O", "B-FACT", "I-FACT")):

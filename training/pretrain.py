@@ -1,4 +1,4 @@
-"""Train a Co-LMLM: accelerate launch training/pretrain.py --config training/recipes/starter.yaml"""
+"""Train a Co-LMLM: accelerate launch training/pretrain.py --config training/recipes/tiny.yaml"""
 
 from colmlm_hf.training.pretrain import main
 

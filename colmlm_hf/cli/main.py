@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import typer
 
-from colmlm_hf.cli import annotating, answering, care, demo, forgetting, indexing, kb, models
+from colmlm_hf.cli import annotating, answering, care, demo, forgetting, indexing, kb, models, training
 from colmlm_hf.cli.output import show
 from colmlm_hf.errors import CoLMLMError
 
@@ -26,6 +26,9 @@ for command in (
     models.env,
 ):
     app.command()(command)
+app.command(add_help_option=False, context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(
+    training.train
+)
 
 kb_app = typer.Typer(help="Look into a knowledge base, change its facts, and look after it.", no_args_is_help=True)
 app.add_typer(kb_app, name="kb")

@@ -54,6 +54,8 @@ def start_base(
 ) -> Writer:
     """The draft of an empty base for `model`."""
     config, recipe = model.config, recipe_for(model, key_recipe)
+    if config.method == "standard":
+        raise CoLMLMError("This is a Standard baseline, which has not learnt to look facts up. Give a Co-LMLM.")
     if tokenizer.get_added_vocab().get("<FACT>") != config.fact_token_id:
         raise CoLMLMError("The tokenizer's <FACT> is not the model's. Use the tokenizer that came with the model.")
     keys = question_queries(model, tokenizer, recipe, PROBES)

@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from safetensors.torch import load_file, save_file
 
-from colmlm_hf.errors import CoLMLMError
+from colmlm_hf.errors import CoLMLMError, first_line
 from colmlm_hf.modeling.config import FORMAT_VERSION, check_format
 from colmlm_hf.modeling.keys import KeyRecipe
+from colmlm_hf.modeling.remote_code import AUTO_MAP, write_remote_code
 from colmlm_hf.modeling.saving import ADAPTER_SETTINGS, Origin
 
 _WEIGHTS, _POOLING = "adapter_model.safetensors", "pooling.safetensors"
@@ -32,7 +33,10 @@ def add_lora(model: Any, rank: int, alpha: int, target_modules: list[str] | str)
     config = LoraConfig(
         r=rank, lora_alpha=alpha, target_modules=target_modules, trainable_token_indices=rows, task_type="CAUSAL_LM"
     )
-    return get_peft_model(model, config, revision=model._origin and model._origin.revision)
+    try:
+        return get_peft_model(model, config, revision=model._origin and model._origin.revision)
+    except ValueError as error:
+        raise CoLMLMError(f"Cannot add LoRA: {first_line(error)}.") from error
 
 
 def complete_adapter(peft_model: Any, backbone: Origin, folder: Path) -> None:
@@ -45,6 +49,10 @@ def complete_adapter(peft_model: Any, backbone: Origin, folder: Path) -> None:
         **{name: getattr(model.config, name) for name in _FIELDS},
     }
     (folder / ADAPTER_SETTINGS).write_text(json.dumps(settings, indent=2) + "\n", encoding="utf-8")
+    # Without these the Auto classes would put the adapter on the plain backbone, which lacks the control tokens.
+    model.config.auto_map = dict(AUTO_MAP)
+    model.config.save_pretrained(folder)
+    write_remote_code(folder)
     if model.pooling is not None:
         save_file({name: table.contiguous() for name, table in model.pooling.state_dict().items()}, folder / _POOLING)
 
@@ -56,17 +64,16 @@ def store_in_half_precision(folder: Path) -> None:
 
 
 @torch.no_grad()
-def merge_adapter(model: Any, folder: Path) -> Any:
-    """`model`, the adapter's backbone in fp32, with the adapter merged into its weights."""
+def apply_adapter(model: Any, folder: Path, trainable: bool = False) -> Any:
+    """`model`, the adapter's backbone in fp32, in a PEFT wrapper with the adapter and its settings."""
     from peft import PeftModel
 
     if not (folder / _WEIGHTS).is_file():  # PEFT would fall back on a pickle
         raise CoLMLMError(f"The adapter in {folder} has no {_WEIGHTS}. Copy the whole folder again.")
     settings = read_settings(folder)
-    model = PeftModel.from_pretrained(model, str(folder), torch_device="cpu").merge_and_unload()
+    wrapped = PeftModel.from_pretrained(model, str(folder), torch_device="cpu", is_trainable=trainable)
     model._set_key_recipe(KeyRecipe(**settings["key_recipe"]))
     if model.pooling is not None:
         model.pooling.load_state_dict(load_file(folder / _POOLING))
     model.config.update({name: settings[name] for name in _FIELDS})
-    model.name_or_path = model.config.name_or_path = str(folder)
-    return model.requires_grad_(True).eval()
+    return wrapped

@@ -45,6 +45,7 @@ class CoLMLMConfig(PreTrainedConfig):
         text_config: The backbone's configuration. Its vocabulary includes the control tokens.
         fact_token_id, fact_end_token_id, question_token_id: `<FACT>`, `</FACT>` and `<FACT-q>`; by default the last
             three ids of the vocabulary.
+        method: "colmlm", or "standard" for the baseline that was trained without blocks and looks nothing up.
         key_recipe: The fields of a `KeyRecipe`; by default the paper's.
         key_space: Names the weights that make the keys. Training renews it, and a knowledge base records it.
         earlier_key_spaces: Those of the models that this one was trained from.

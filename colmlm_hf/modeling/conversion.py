@@ -120,10 +120,10 @@ def from_architecture(architecture: str, tokenizer: Any = None, **overrides: Any
         tokenizer = load_tokenizer(preset["tokenizer"]) if preset.get("tokenizer") else byte_tokenizer()
     ids = _add_control_tokens(tokenizer)
     special = {"bos_token_id": tokenizer.bos_token_id, "eos_token_id": tokenizer.eos_token_id}
-    text_config = AutoConfig.for_model(
-        **{**preset["text_config"], **special, "vocab_size": len(tokenizer), **overrides}
-    )
+    size = max(len(tokenizer), preset["text_config"].get("vocab_size", 0))
+    text_config = AutoConfig.for_model(**{**preset["text_config"], **special, "vocab_size": size, **overrides})
     model = CoLMLMForCausalLM(_config(text_config, ids))
+    text_config.pad_token_id = tokenizer.pad_token_id  # only now, or that token's embedding would start as zeros
     model.generation_config.update(**special, pad_token_id=tokenizer.pad_token_id)
     model._tokenizer = tokenizer
     return model.eval(), tokenizer

@@ -5,8 +5,9 @@ from typing import Any
 
 import torch
 
+from colmlm_hf.errors import CoLMLMError
 from colmlm_hf.hub.download import explain_failure
-from colmlm_hf.modeling.adapters import merge_adapter, read_settings
+from colmlm_hf.modeling.adapters import apply_adapter, read_settings
 from colmlm_hf.modeling.config import CoLMLMConfig
 from colmlm_hf.modeling.conversion import from_backbone, load_tokenizer
 from colmlm_hf.modeling.devices import choose_device, choose_dtype
@@ -37,10 +38,30 @@ def load_model(
     return model.to(target), tokenizer
 
 
+def _load_backbone(adapter: Path) -> tuple[CoLMLMForCausalLM, Any]:
+    settings = read_settings(adapter)
+    return load_model(settings["backbone"], settings["backbone_revision"], convert=True)
+
+
+def load_trainable_adapter(folder: Path, rank: int, alpha: int, target_modules: list[str] | None) -> tuple[Any, Any]:
+    """An adapter in its PEFT wrapper, to be trained further. It keeps its shape, which the arguments have to match."""
+    with explain_failure("model", folder):
+        model, tokenizer = _load_backbone(folder)
+        wrapped = apply_adapter(model, folder, trainable=True)
+    own = wrapped.active_peft_config
+    modules = {name.rpartition(".")[2] for name in own.target_modules}
+    if (own.r, own.lora_alpha) != (rank, alpha) or set(target_modules or modules) != modules:
+        raise CoLMLMError(
+            f"The adapter in {folder} has lora_r {own.r} and lora_alpha {own.lora_alpha} on "
+            f"{' '.join(sorted(modules))}. Give those, or start a new adapter from what `colmlm export` makes of it."
+        )
+    return wrapped, tokenizer
+
+
 def _load_adapter(folder: Path, dtype: torch.dtype) -> tuple[CoLMLMForCausalLM, Any]:
-    settings = read_settings(folder)
-    model, tokenizer = load_model(settings["backbone"], settings["backbone_revision"], convert=True)
-    model = merge_adapter(model, folder)
+    model, tokenizer = _load_backbone(folder)
+    model = apply_adapter(model, folder).merge_and_unload().requires_grad_(True).eval()
+    model.name_or_path = model.config.name_or_path = str(folder)
     model._remember_origin(folder)
     # Not `model.to(dtype)`: the rotary frequencies stay in fp32, as when transformers loads in a lower precision.
     for parameter in model.parameters():

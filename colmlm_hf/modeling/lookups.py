@@ -115,5 +115,5 @@ class LookupMixin(GenerationMixin):
         rows = unpadded(input_ids, attention_mask, model.config.context_length + 1)
         if any(ids[-1] != control.fact for ids in rows):
             raise CoLMLMError("A lookup is made at <FACT>. End each row with that token.")
-        states, _ = read_states(model, [Passage(ids, [False] * len(ids), [len(ids) - 1]) for ids in rows])
+        states, _ = read_states(model, [Passage.prompt(ids) for ids in rows])
         return _method(model, base, threshold).retrieve(states, [visible_ids(ids, control) for ids in rows])

@@ -1,6 +1,7 @@
 """The model: a plain decoder under its own weight names, with lookups in `generate`."""
 
 import uuid
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from typing import Any, ClassVar
 
@@ -21,6 +22,7 @@ class CoLMLMOutput(CausalLMOutputWithPast):
     """A causal LM's output, and the final states [batch, length, hidden] that keys and queries are made of."""
 
     last_hidden_state: Tensor | None = None
+    scores: Tensor | None = None  # in place of the logits, when `forward` is given a `scorer`
 
 
 class CoLMLMForCausalLM(CoLMLMPreTrainedModel, LookupMixin, GenerationMixin):
@@ -79,9 +81,14 @@ class CoLMLMForCausalLM(CoLMLMPreTrainedModel, LookupMixin, GenerationMixin):
         labels: Tensor | None = None,
         use_cache: bool | None = None,
         logits_to_keep: int | Tensor = 0,
+        scorer: Callable[[nn.Module, Tensor], Tensor] | None = None,
         **kwargs: Any,
     ) -> CoLMLMOutput:
-        """The backbone's forward pass. `logits_to_keep` also takes a boolean mask [batch, length]."""
+        """The backbone's forward pass. `logits_to_keep` also takes a boolean mask [batch, length].
+
+        `scorer(lm_head, states)` replaces the logits, so that a loss need not hold them all. It is called in here
+        because a sharded model's head is whole only during its forward pass.
+        """
         outputs = self.model(
             input_ids=input_ids,
             attention_mask=attention_mask,
@@ -92,6 +99,8 @@ class CoLMLMForCausalLM(CoLMLMPreTrainedModel, LookupMixin, GenerationMixin):
             **kwargs,
         )
         states = outputs.last_hidden_state
+        if scorer is not None:
+            return CoLMLMOutput(last_hidden_state=states, scores=scorer(self.lm_head, states))
         if isinstance(logits_to_keep, int):
             logits = self.lm_head(states[:, -logits_to_keep:])
         else:

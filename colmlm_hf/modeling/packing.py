@@ -3,6 +3,7 @@
 import heapq
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -22,47 +23,47 @@ def _balance(lengths: Sequence[int], count: int) -> tuple[int, list[tuple[int, i
     return max(rows)[0], places
 
 
+def lay_out(passages: Sequence[Passage], firsts: Sequence[int], size: int) -> dict[str, Tensor]:
+    """One row of `size` tokens, in which each passage begins at its place in `firsts`.
+
+    Returns `input_ids`, `position_ids` and `labels` [size]; `reach` [size, 3] for `attention_mask`; and `keys` and
+    `late_keys`, which index the row in the order of the passages.
+    """
+    input_ids, position_ids, predicted = np.zeros(size, np.int64), np.zeros(size, np.int64), np.zeros(size, bool)
+    # A token attends from column reach[0] up to itself, and to the columns reach[1]:reach[2]. Padding sees itself.
+    reach = np.arange(size).repeat(3).reshape(size, 3)
+    keys, late_keys = [], []
+    for passage, first in zip(passages, firsts, strict=True):
+        column = first
+        for after, ids in [(0, passage.ids), *passage.branches]:
+            run = slice(column, column + len(ids))
+            input_ids[run], position_ids[run] = ids, np.arange(after, after + len(ids))
+            reach[run] = column, first, first + after
+            column = run.stop
+            if after:
+                late_keys.append(column - 1)
+        predicted[first + 1 : first + len(passage.ids)] = passage.predicted[1:]
+        keys += [first + key for key in passage.keys]
+    arrays = {"input_ids": input_ids, "position_ids": position_ids, "labels": np.where(predicted, input_ids, IGNORED)}
+    arrays |= {"reach": reach, "keys": np.array(keys, np.int64), "late_keys": np.array(late_keys, np.int64)}
+    return {name: torch.from_numpy(array) for name, array in arrays.items()}
+
+
 def pack(passages: Sequence[Passage]) -> dict[str, Tensor]:
     """Fill rows about as wide as the longest passage, which keeps both padding and attention small.
 
-    Returns `input_ids`, `position_ids` and `labels` [rows, width]; `reach` [rows, width, 3] for `attention_mask`; and
-    `keys` and `late_keys`, which index the flattened rows in the order of the passages.
+    Returns what `lay_out` does, cut into [rows, width]. `keys` and `late_keys` index the flattened rows.
     """
     lengths = [len(passage) for passage in passages]
     fewest = sum(lengths) // max(lengths)
     layouts = {count: _balance(lengths, count) for count in (fewest, fewest + 1)}
     count = min(layouts, key=lambda count: count * layouts[count][0])
     width, places = layouts[count]
-
-    input_ids = torch.zeros(count, width, dtype=torch.long)
-    position_ids = torch.zeros_like(input_ids)
-    labels = torch.full_like(input_ids, IGNORED)
-    # A token attends from column reach[0] up to itself, and to the columns reach[1]:reach[2]. Padding sees itself.
-    reach = torch.zeros(count, width, 3, dtype=torch.long)
-    reach[..., 0] = torch.arange(width)
-    keys, late_keys = [], []
-    for passage, (row, first) in zip(passages, places, strict=True):
-        column = first
-        for after, ids in [(0, passage.ids), *passage.branches]:
-            run = slice(column, column + len(ids))
-            input_ids[row, run] = torch.tensor(ids)
-            position_ids[row, run] = torch.arange(after, after + len(ids))
-            reach[row, run] = torch.tensor([column, first, first + after])
-            column = run.stop
-            if after:
-                late_keys.append(row * width + column - 1)
-        targets = slice(first + 1, first + len(passage.ids))
-        predicted = torch.tensor(passage.predicted[1:], dtype=torch.bool)
-        labels[row, targets] = input_ids[row, targets].where(predicted, IGNORED)
-        keys += [row * width + first + key for key in passage.keys]
-    return {
-        "input_ids": input_ids,
-        "position_ids": position_ids,
-        "labels": labels,
-        "reach": reach,
-        "keys": torch.tensor(keys, dtype=torch.long),
-        "late_keys": torch.tensor(late_keys, dtype=torch.long),
-    }
+    batch = lay_out(passages, [row * width + column for row, column in places], count * width)
+    for name in ("input_ids", "position_ids", "labels", "reach"):
+        batch[name] = batch[name].unflatten(0, (count, width))
+    batch["reach"] -= width * torch.arange(count)[:, None, None]
+    return batch
 
 
 def attention_mask(reach: Tensor, dtype: torch.dtype) -> Tensor:

@@ -12,6 +12,7 @@ from colmlm_hf.modeling.config import CoLMLMConfig
 from colmlm_hf.modeling.remote_code import AUTO_MAP, write_remote_code
 
 ADAPTER_SETTINGS = "colmlm_adapter.json"
+_FROM_AUTO = ("_from_auto", "adapter_kwargs", "config", "name_or_path", "trust_remote_code")
 
 
 class Origin(NamedTuple):
@@ -55,9 +56,10 @@ class CoLMLMPreTrainedModel(PreTrainedModel):
         """Open a Co-LMLM, an adapter folder, or a plain checkpoint that already has the three control tokens."""
         source, where = pretrained_model_name_or_path, hub_options(options)
         if is_adapter(source):
-            if unusable := sorted(options.keys() - {"dtype"}):
+            given = {name: value for name, value in options.items() if value and name not in _FROM_AUTO}
+            if unusable := sorted(given.keys() - {"dtype"}):
                 raise CoLMLMError(f"An adapter is loaded with `dtype` alone, not {unusable}. Export it first.")
-            return from_package("modeling.loading", "An adapter").load_model(source, **options)[0]
+            return from_package("modeling.loading", "An adapter").load_model(source, **given)[0]
         if saved_model_type(source, **where) != cls.config_class.model_type:
             return from_package("modeling.conversion", "A plain checkpoint").from_trained_backbone(source, **options)[0]
         loaded = super().from_pretrained(source, *args, **options)

@@ -6,16 +6,19 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
 from peft import LoraConfig
 from transformers import set_seed
 
 from colmlm_hf.annotation.checkpoints import write_settings
-from colmlm_hf.corpus.documents import Document
+from colmlm_hf.corpus.documents import INCOMPLETE, Document
 from colmlm_hf.errors import CoLMLMError
+from colmlm_hf.indexing.readers import ReadOptions, read_documents
 from colmlm_hf.modeling.adapters import store_in_half_precision
-from colmlm_hf.modeling.devices import choose_dtype
 from colmlm_hf.training.arguments import option
-from colmlm_hf.training.runs import check_output, hold_out, load_corpus, parse_settings, use_all_cores
+from colmlm_hf.training.checkpoints import check_output
+from colmlm_hf.training.runs import cores_per_process, notice, parse_settings
+from colmlm_hf.training.subjects import hold_out
 
 
 @dataclass
@@ -30,7 +33,6 @@ class AnnotatorArguments:
     lora_r: int = option(0, "The rank of a LoRA adapter on every linear layer; 0 trains all weights.")
     lora_alpha: int = option(32, "LoRA's scale.")
     lora_dropout: float = option(0.0, "Dropout before LoRA.")
-    bf16_where_fast: bool = option(False, "Turn bf16 on if the processor has it, and off if not.")
     use_all_cores: bool = option(False, "Share all cores among the processes; `accelerate launch` gives each one.")
 
     def backbone(self) -> str:
@@ -71,6 +73,16 @@ def train_and_save(
             trainer.save_metrics("eval", figures, combined=False)
 
 
+def load_corpus(source: str, split: str) -> list[Document]:
+    documents = read_documents(source, ReadOptions(split=None if split == "train" else split))
+    if unfinished := sum(bool(document.metadata.get(INCOMPLETE)) for document in documents):
+        notice(f"Left out {unfinished} documents whose annotation is incomplete.")
+        documents = [document for document in documents if not document.metadata.get(INCOMPLETE)]
+    if not any(document.facts for document in documents):
+        raise CoLMLMError(f"{source} has no facts. Make a corpus of it with `colmlm annotate`.")
+    return documents
+
+
 def launch(
     kinds: tuple[type, type],
     train: Callable[[Any, Any, list[Document], list[Document]], None],
@@ -80,14 +92,11 @@ def launch(
         run, args = parse_settings(kinds, argv)
         if not run.model_name_or_path:
             raise CoLMLMError("No backbone is named. Give --model_name_or_path, or a recipe with --config.")
-        if run.bf16_where_fast and str(choose_dtype("auto", args.device)) == "torch.bfloat16":
-            on_cpu = ["--use_cpu", "true"] * (args.device.type == "cpu")
-            run, args = parse_settings(kinds, [*(sys.argv[1:] if argv is None else argv), "--bf16", "true", *on_cpu])
         if args.eval_strategy != "no" and not run.held_out_documents:
             raise CoLMLMError("There is nothing to evaluate on. Give --held_out_documents, or --eval_strategy no.")
         check_output(args)
         if run.use_all_cores:
-            use_all_cores()
+            torch.set_num_threads(cores_per_process())
         set_seed(args.seed)
         corpus = load_corpus(run.dataset, run.dataset_split)
         if bare := next((document for document in corpus if document.facts is None), None):

@@ -11,10 +11,7 @@ from colmlm_hf.errors import CoLMLMError
 from colmlm_hf.indexing.keys import document_keys
 from colmlm_hf.modeling.keys import KeyRecipe
 from colmlm_hf.modeling.states import question_queries
-
-
-def subject_of(document: Document) -> str:
-    return document.title or document.id
+from colmlm_hf.training.subjects import subject_of
 
 
 def threshold_for(unanswerable: np.ndarray, facts: int, abstention: float, base_size: int) -> float:
@@ -35,7 +32,7 @@ def calibrate(
     asked = [(document, fact) for document in documents for fact in document.facts or ()]
     stored = [(document, fact) for document in indexed for fact in document.facts or ()]
     if not asked or len({subject_of(document) for document, _ in stored}) < 2:
-        raise CoLMLMError("The held-out documents have too few facts to calibrate on. Raise calibration_documents.")
+        raise CoLMLMError("The held-out documents have too few facts to calibrate on. Raise held_out_documents.")
     keys = np.concatenate(document_keys(model, tokenizer, recipe, indexed))
     scores = question_queries(model, tokenizer, recipe, [fact.question or "" for _, fact in asked]) @ keys.T
 

@@ -1,60 +1,39 @@
-"""Corpus rows to a training batch."""
+"""Corpus rows, or pieces, to a training batch."""
 
-import random
 from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from colmlm_hf.corpus.documents import Document, parse_document
-from colmlm_hf.corpus.encoding import Encoder
-from colmlm_hf.errors import CoLMLMError
-from colmlm_hf.modeling.packing import IGNORED, pack
+from colmlm_hf.corpus.documents import check_questions, parse_document
+from colmlm_hf.corpus.encoding import Passage
+from colmlm_hf.modeling.attention import concatenate
 from colmlm_hf.training.arguments import CoLMLMTrainingArguments
+from colmlm_hf.training.pieces import Piece, PieceEncoder
+
+_NOTHING = Passage([0], [False])  # a rank with no pieces still has to run a forward pass with the others
 
 
-def training_document(row: Any, where: str) -> Document:
-    document = parse_document(row, where)
-    for fact in document.facts or ():
-        if not fact.question:
-            raise CoLMLMError(
-                f'Document {document.id!r}: the fact at {fact.start}:{fact.end} has no "question". '
-                "Training needs one for every fact."
-            )
-    return document
+def collate(pieces: Sequence[Piece]) -> dict[str, Any]:
+    """`concatenate`'s row of the pieces and their questions. Pair i is the states at `keys[i]` and `queries[i]`.
+
+    `questions[i]` is a number that pairs with the same question share.
+    """
+    questions = [question for piece in pieces for question in piece.questions]
+    batch = concatenate([*(piece.passage for piece in pieces), *map(Passage.prompt, questions)] or [_NOTHING])
+    batch["keys"], batch["queries"] = batch["keys"].split([len(questions)] * 2)
+    batch["questions"] = torch.tensor([hash(tuple(question)) for question in questions], dtype=torch.long)
+    return {**batch, "pieces": len(pieces)}
 
 
 class CoLMLMCollator:
-    """Packs documents with their blocks, and their facts' questions, into the rows of one forward pass.
-
-    A batch is what `pack` returns, with `queries` beside `keys`: pair i is the states at keys[i] and queries[i].
-    """
+    """Puts corpus rows with their blocks, and their facts' questions, into one forward pass of `CoLMLMTrainer`."""
 
     def __init__(self, tokenizer: Any, config: Any, args: CoLMLMTrainingArguments) -> None:
-        window = min(args.max_length, config.context_length)
-        self.encoder = Encoder(tokenizer, config.control_ids, window, late_keys=args.late_key_weight > 0)
-        self.max_question_length = args.max_question_length
-        self.paraphrase_probability = args.paraphrase_probability
-        self.token_loss_fraction = args.token_loss_fraction
+        self._encode = PieceEncoder(tokenizer, config, args)
 
-    def __call__(self, rows: Sequence[Any]) -> dict[str, Tensor]:
-        windows, questions = [], []
-        for row in rows:
-            document = training_document(row, "A training row")
-            facts = document.facts or ()
-            values = [
-                fact.answer
-                if fact.answer and random.random() < self.paraphrase_probability
-                else document.text[fact.start : fact.end]
-                for fact in facts
-            ]
-            windows += self.encoder.document(document, values, eos=True)
-            questions += [self.encoder.question(fact.question or "", self.max_question_length) for fact in facts]
-        batch = pack(windows + questions)
-        batch["keys"], batch["queries"] = batch["keys"].split([len(questions)] * 2)
-        if self.token_loss_fraction < 1:
-            labels = batch["labels"]
-            sampled = torch.rand(labels.shape) < self.token_loss_fraction
-            batch["labels"] = labels.where(sampled | (labels == self.encoder.control.fact), IGNORED)
-        return batch
+    def __call__(self, rows: Sequence[Any]) -> dict[str, Any]:
+        documents = [parse_document(row, "A training row") for row in rows]
+        for document in documents if self._encode.has_blocks else ():
+            check_questions(document, f"Document {document.id!r}")
+        return collate([piece for document in documents for piece in self._encode(document)])

@@ -1,11 +1,13 @@
-"""A training run from a recipe: the `main` of `training/pretrain.py`."""
+"""A training run from a recipe: the `main` of `training/pretrain.py` and `colmlm train`."""
 
+import signal
 import sys
 from collections.abc import Sequence
-from dataclasses import fields
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
+import torch
 from transformers import set_seed
 
 from colmlm_hf.corpus.documents import Document
@@ -14,39 +16,72 @@ from colmlm_hf.modeling.adapters import add_lora, store_in_half_precision
 from colmlm_hf.modeling.config import PAPER_THRESHOLD
 from colmlm_hf.modeling.conversion import from_architecture
 from colmlm_hf.modeling.keys import KeyRecipe, distinct_tokens
-from colmlm_hf.modeling.loading import load_model
+from colmlm_hf.modeling.loading import load_model, load_trainable_adapter
 from colmlm_hf.modeling.saving import is_adapter
+from colmlm_hf.resources import STARTER
 from colmlm_hf.training.arguments import CoLMLMTrainingArguments, RunArguments
 from colmlm_hf.training.calibration import calibrate
-from colmlm_hf.training.collator import training_document
-from colmlm_hf.training.runs import check_output, hold_out, load_corpus, parse_settings, use_all_cores
+from colmlm_hf.training.corpora import Corpus, MappedCorpus, StreamedCorpus
+from colmlm_hf.training.feed import Feed
+from colmlm_hf.training.mixture import Mixture
+from colmlm_hf.training.pieces import PieceEncoder
+from colmlm_hf.training.plan import describe
+from colmlm_hf.training.runs import cores_per_process, notice
+from colmlm_hf.training.settings import parse
+from colmlm_hf.training.subjects import hold_out, subject_of
 from colmlm_hf.training.trainer import CoLMLMTrainer
 
-# Their defaults are the paper's.
-_LOSS_SETTINGS = (
-    "contrastive_weight",
-    "contrastive_temperature",
-    "late_key_weight",
-    "paraphrase_probability",
-    "token_loss_fraction",
-)
+_SAMPLE_DOCUMENTS = 20_000  # the first of a corpus: held-out ones are drawn from them, and pooling is fitted on them
 
 
-def parse(argv: Sequence[str] | None) -> tuple[RunArguments, CoLMLMTrainingArguments]:
-    run, args = parse_settings((RunArguments, CoLMLMTrainingArguments), argv)
-    if bool(run.architecture) == bool(run.model_name_or_path):
-        raise CoLMLMError("Give exactly one of --architecture and --model_name_or_path.")
-    if run.lora_r and (run.architecture or is_adapter(run.model_name_or_path or "")):
-        raise CoLMLMError("LoRA needs a whole saved model under it. Give one, such as `colmlm export` writes.")
-    if not 0 < run.calibration_abstention < 1 or run.calibration_base_size < 1 or run.calibration_documents == 1:
-        raise CoLMLMError("Calibration needs an abstention between 0 and 1, a base size, and 2 or more documents.")
-    if run.preset == "paper":
-        run.key_recipe, run.calibration_documents = "paper", 0
-        for option in fields(args):
-            if option.name in _LOSS_SETTINGS:
-                setattr(args, option.name, option.default)
-    check_output(args)
-    return run, args
+def start_model(run: RunArguments, args: CoLMLMTrainingArguments) -> tuple[Any, Any]:
+    """The model to train, in its PEFT wrapper for LoRA, and its tokenizer."""
+    source = run.model_name_or_path or ""
+    source = str(STARTER) if source == "starter" and not Path(source).exists() else source
+    if run.architecture:
+        model, tokenizer = from_architecture(run.architecture)
+    elif run.lora_r and is_adapter(source):
+        model, tokenizer = load_trainable_adapter(Path(source), run.lora_r, run.lora_alpha, run.lora_target_modules)
+    else:
+        model, tokenizer = load_model(source, run.model_revision, convert=True)
+        if run.lora_r:
+            model = add_lora(model, run.lora_r, run.lora_alpha, run.lora_target_modules or "all-linear")
+    recipe = "paper" if args.method == "standard" else run.key_recipe
+    if recipe and recipe != model.config.key_recipe["name"]:
+        model._set_key_recipe(KeyRecipe.named(recipe))
+        model.config.retrieval_threshold = PAPER_THRESHOLD
+    if bool(model.config.key_recipe.get("late_weight")) != bool(args.late_key_weight):
+        raise CoLMLMError(
+            f"late_key_weight is {args.late_key_weight} and the key recipe is {model.config.key_recipe['name']}. "
+            "Give a positive one, such as 0.5, for a recipe with late keys, and 0 for one without."
+        )
+    return model, tokenizer
+
+
+def open_data(
+    run: RunArguments, args: CoLMLMTrainingArguments, encode: PieceEncoder, sample: bool
+) -> tuple[Feed, list[Document], list[Document]]:
+    """The feed, some of its documents if `sample` is set, and the held-out ones."""
+    reading = {"split": None if run.dataset_split == "train" else run.dataset_split, "subset": run.dataset_subset}
+    groups = [[name] for name in run.dataset or ()] if run.dataset_weights else [run.dataset or []]
+    corpora = [(StreamedCorpus if run.streaming else MappedCorpus)(names, encode, **reading) for names in groups]
+    documents: list[Document] = []
+    held_out: list[Document] = []
+    if sample or run.held_out_documents:
+        documents = list(islice(corpora[0].documents(), _SAMPLE_DOCUMENTS))
+        count = min(run.held_out_documents, len(set(map(subject_of, documents))) // 10)
+        if count < run.held_out_documents:
+            notice(f"{corpora[0].name} is small, so {count} subjects are held out and not {run.held_out_documents}.")
+        if count:
+            documents, held_out = hold_out(documents, count, args.seed)
+    subjects = set(map(subject_of, held_out))
+    for corpus in corpora:
+        if isinstance(corpus, MappedCorpus):
+            corpus.prepare(subjects, run.cache_dir, run.preprocessing_workers or cores_per_process())
+        else:
+            corpus.prepare(subjects)
+    feed = Feed(Mixture(corpora, run.dataset_weights or [1], run.cooldown_weights, args.packing), args)
+    return feed, documents, held_out
 
 
 def fit_pooling(model: Any, tokenizer: Any, documents: list[Document]) -> None:
@@ -57,38 +92,53 @@ def fit_pooling(model: Any, tokenizer: Any, documents: list[Document]) -> None:
 
 def train(run: RunArguments, args: CoLMLMTrainingArguments) -> None:
     if run.use_all_cores:
-        use_all_cores()
+        torch.set_num_threads(cores_per_process())
     set_seed(args.seed)
-    corpus = [training_document(one, "The corpus") for one in load_corpus(run.dataset or "", run.dataset_split)]
-    documents, held_out = hold_out(corpus, run.calibration_documents, args.seed)
-    if run.architecture:
-        model, tokenizer = from_architecture(run.architecture)
-    else:
-        model, tokenizer = load_model(run.model_name_or_path or "", run.model_revision, convert=True)
-    if run.key_recipe and run.key_recipe != model.config.key_recipe["name"]:
-        model._set_key_recipe(KeyRecipe.named(run.key_recipe))
-        model.config.retrieval_threshold = PAPER_THRESHOLD
-    if bool(model.config.key_recipe.get("late_weight")) != bool(args.late_key_weight):
-        raise CoLMLMError(
-            f"late_key_weight is {args.late_key_weight} and the key recipe is {model.config.key_recipe['name']}. "
-            "It must be positive for a recipe with late keys, and 0 for one without."
-        )
-    fit_pooling(model, tokenizer, documents)
-    trained = model
-    if run.lora_r:
-        trained = add_lora(model, run.lora_r, run.lora_alpha, run.lora_target_modules or "all-linear")
+    model, tokenizer = start_model(run, args)
+    encode = PieceEncoder(tokenizer, model.config, args)
+    feed, documents, held_out = open_data(run, args, encode, sample=model.pooling is not None)
+    evaluated = list(Corpus([run.eval_dataset], encode).documents()) if run.eval_dataset else held_out
+    if args.eval_strategy != "no" and not evaluated:
+        if not run.held_out_documents or args.load_best_model_at_end:
+            raise CoLMLMError("There is nothing to evaluate on. Give --held_out_documents or --eval_dataset.")
+        args.eval_strategy = type(args.eval_strategy)("no")
+    if run.calibration_abstention and len(set(map(subject_of, held_out))) < 2:
+        raise CoLMLMError("The corpus is too small to calibrate on. Give a larger one, or --calibration_abstention 0.")
+    if args.process_index == 0:
+        print(describe(feed, model, len(evaluated)), file=sys.stdout if run.dry_run else sys.stderr, flush=True)
+    if not feed.mixture.streamed and feed.rows_per_epoch < args.rows_per_step:
+        notice("A step is larger than the corpus, so its documents repeat within it. Lower the batch size.")
+    if run.dry_run:
+        return
 
-    trainer = CoLMLMTrainer(trained, args, train_dataset=documents, processing_class=tokenizer)
+    trainer = CoLMLMTrainer(model, args, train_dataset=feed, eval_dataset=evaluated or None, processing_class=tokenizer)
+    if trainer.is_fsdp_enabled and (run.calibration_abstention or model.pooling is not None):
+        raise CoLMLMError("Calibration and pooled keys need the whole model on one device. Use DDP.")
+    fit_pooling(model, tokenizer, documents)
     trainer.train(resume_from_checkpoint=args.resume_from_checkpoint)
+    if trainer.interrupted:
+        notice(f"Saved step {trainer.state.global_step} on SIGTERM. Go on with --resume_from_checkpoint last.")
+        sys.exit(128 + signal.SIGTERM)
+    finish(trainer, run, documents, held_out)
+
+
+def finish(trainer: CoLMLMTrainer, run: RunArguments, documents: list[Document], held_out: list[Document]) -> None:
+    model, tokenizer = trainer.model, trainer.processing_class
+    if trainer.eval_dataset:
+        latest: dict[str, Any] = next((logs for logs in reversed(trainer.state.log_history) if "eval_loss" in logs), {})
+        current = latest.get("step") == trainer.state.global_step and not trainer.args.load_best_model_at_end
+        trainer.save_metrics("eval", latest if current else trainer.evaluate(), combined=False)
     fit_pooling(model, tokenizer, documents)  # again, since training may have moved the embeddings
-    if held_out and trainer.is_world_process_zero():
+    if run.calibration_abstention and trainer.is_world_process_zero():
         figures = calibrate(model, tokenizer, held_out, run.calibration_abstention, run.calibration_base_size)
         model.config.retrieval_threshold = figures["threshold"]
         trainer.log_metrics("calibration", figures)
         trainer.save_metrics("calibration", figures, combined=False)
     trainer.save_model()
+    trainer.save_state()
     if run.lora_r and trainer.is_world_process_zero():
-        store_in_half_precision(Path(args.output_dir))
+        store_in_half_precision(Path(trainer.args.output_dir))
+    notice(f"The model is in {trainer.args.output_dir}.")
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -96,3 +146,5 @@ def main(argv: Sequence[str] | None = None) -> None:
         train(*parse(argv))
     except CoLMLMError as error:
         sys.exit(f"error: {error}")
+    except OSError as error:
+        sys.exit(f"error: {error}. Check the path, its permissions and the free disk space.")

@@ -12,7 +12,7 @@ from trl import SFTConfig, SFTTrainer
 
 from colmlm_hf.annotation.marking import FORMATS, Format
 from colmlm_hf.annotation.questions import QuestionGenerator, open_generator
-from colmlm_hf.corpus.documents import Document
+from colmlm_hf.corpus.documents import Document, check_questions
 from colmlm_hf.corpus.encoding import Branch, Passage
 from colmlm_hf.errors import CoLMLMError
 from colmlm_hf.hub.download import explain_failure
@@ -20,7 +20,6 @@ from colmlm_hf.modeling.conversion import load_tokenizer
 from colmlm_hf.modeling.packing import attention_mask, pack
 from colmlm_hf.training.annotators import AnnotatorArguments, launch, train_and_save
 from colmlm_hf.training.arguments import option
-from colmlm_hf.training.collator import training_document
 
 
 @dataclass
@@ -44,7 +43,8 @@ class QuestionConfig(SFTConfig):
 def examples(form: Format, documents: list[Document], window: int, max_length: int | None) -> list[dict[str, Any]]:
     rows: list[dict[str, Any]] = []
     for document in documents:
-        for marked in form.windows(training_document(document, "The corpus"), window):
+        check_questions(document, f"Document {document.id!r}")
+        for marked in form.windows(document, window):
             for number, (prompt, fact) in enumerate(zip(marked.prompts, marked.facts, strict=True)):
                 span = document.text[fact.start : fact.end]
                 reply = form.reply(span, fact.question or "", fact.answer or span)

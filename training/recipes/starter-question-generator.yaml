@@ -23,7 +23,7 @@ warmup_steps: 0.03
 lr_scheduler_type: linear
 
 bf16: false
-bf16_where_fast: true
+bf16: true
 activation_checkpointing: false
 use_all_cores: true
 seed: 0

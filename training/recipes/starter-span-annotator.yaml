@@ -20,7 +20,7 @@ adam_beta2: 0.95
 warmup_steps: 0.05
 lr_scheduler_type: linear
 
-bf16_where_fast: true
+bf16: true
 use_all_cores: true
 seed: 0
 logging_steps: 15

@@ -10,7 +10,7 @@ lora_alpha: 32
 lora_target_modules: [q_proj, k_proj, v_proj, o_proj, down_proj]
 
 key_recipe: starter
-calibration_documents: 150
+held_out_documents: 150
 calibration_abstention: 0.85
 calibration_base_size: 10000
 

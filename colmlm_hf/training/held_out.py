@@ -1,0 +1,68 @@
+"""The figures on held-out documents. None depends on the batch size or the number of ranks."""
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from colmlm_hf.corpus.documents import Document
+from colmlm_hf.errors import CoLMLMError
+from colmlm_hf.modeling.contrastive import summed
+from colmlm_hf.modeling.losses import next_tokens, token_scores
+from colmlm_hf.modeling.packing import IGNORED
+from colmlm_hf.training.arguments import CoLMLMTrainingArguments
+from colmlm_hf.training.collator import collate
+from colmlm_hf.training.mixture import fill_rows
+from colmlm_hf.training.objective import States, contrastive_terms, forward
+from colmlm_hf.training.pieces import PieceEncoder
+
+
+def held_out_batches(documents: Iterable[Document], encode: PieceEncoder, args: CoLMLMTrainingArguments) -> list[Any]:
+    """This rank's. Every rank gets as many, and no piece is repeated to even them out."""
+    pieces = [piece for document in documents for piece in encode(document)]
+    if not pieces:
+        raise CoLMLMError("The held-out data has no documents. Give some, or leave it out.")
+    rows = [[index] for index in range(len(pieces))]
+    if args.packing:
+        rows = fill_rows([len(piece.passage) for piece in pieces], encode.length)
+    size = args.per_device_eval_batch_size
+    firsts = (first + args.process_index * size for first in range(0, len(rows), size * args.world_size))
+    return [collate([pieces[index] for row in rows[first : first + size] for index in row]) for first in firsts]
+
+
+def _ratio(part: float, whole: float) -> float:
+    return part / whole if whole else 0.0
+
+
+class HeldOutFigures:
+    def __init__(self, args: CoLMLMTrainingArguments, fact_id: int) -> None:
+        self._args, self._fact_id = args, fact_id
+        self._sums: list[Tensor] = []
+        self._states: list[States] = []
+        self._questions: list[dict[str, Tensor]] = []
+
+    @torch.no_grad()
+    def add(self, model: Any, batch: dict[str, Any]) -> None:
+        targets = next_tokens(batch["labels"])
+        scores, states = forward(model, batch, token_scores, targets)
+        losses, chosen = scores[:, 0], scores[:, 1] == self._fact_id
+        is_fact = targets[targets != IGNORED] == self._fact_id
+        parts = losses[~is_fact], ~is_fact, losses[is_fact], is_fact, chosen, chosen & is_fact
+        self._sums.append(torch.stack([*(part.sum().float() for part in parts), scores.new_tensor(batch["pieces"])]))
+        self._states.append(states)
+        self._questions.append({"questions": batch["questions"]})
+
+    def total(self) -> tuple[dict[str, float], int]:
+        """The figures over all ranks, each of which has to call this, and the number of pieces."""
+        text_loss, text, fact_loss, facts, chosen, chosen_well, pieces = summed(torch.stack(self._sums).sum(0)).tolist()
+        figures = {"token_loss": _ratio(text_loss + fact_loss, text + facts)}
+        figures |= {"loss": figures["token_loss"], "static_perplexity": math.exp(min(_ratio(text_loss, text), 700))}
+        if facts:
+            terms = contrastive_terms(self._states, self._questions, self._args)[0]
+            figures["loss"] += terms["weighted"].item()
+            figures |= {name: value.item() for name, value in terms.items() if name.endswith("_loss")}
+            figures["retrieval_accuracy"] = (terms["right"] / terms["pairs"]).item()
+            figures |= {"fact_precision": _ratio(chosen_well, chosen), "fact_recall": chosen_well / facts}
+        return figures, int(pieces)

@@ -1,0 +1,80 @@
+"""The settings of a pretraining run: how flags change a recipe, and which settings exclude each other."""
+
+from collections.abc import Sequence
+
+from colmlm_hf.errors import CoLMLMError
+from colmlm_hf.training.arguments import CoLMLMTrainingArguments, RunArguments
+from colmlm_hf.training.checkpoints import check_output
+from colmlm_hf.training.runs import Recipe, notice, parse_settings
+
+# The defaults of these are the paper's.
+_ADDITIONS = ("late_key_weight", "mask_same_questions", "token_loss_fraction", "calibration_abstention")
+_LOSS = ("contrastive_weight", "contrastive_temperature", "gradient_caching", "paraphrase_probability")
+_KEYS = ("key_recipe", "max_question_length", "calibration_base_size")
+
+
+def _drop(recipe: Recipe, names: Sequence[str], reason: str) -> None:
+    if dropped := [name for name in names if recipe.pop(name, None) is not None]:
+        notice(f"{reason}, so the recipe's {', '.join(dropped)} do{'es' * (len(dropped) == 1)} not apply.")
+
+
+def _shorten_schedule(recipe: Recipe, flags: Recipe) -> None:
+    """A trial of a few steps would otherwise end inside its warm-up, at a rate of nearly zero."""
+    decay = recipe.get("lr_scheduler_kwargs") or {}
+    steps, planned = flags.get("max_steps", 0), recipe.get("max_steps", 0)
+    if not isinstance(decay, dict) or not 0 < steps < planned or {"warmup_steps", "lr_scheduler_kwargs"} & flags.keys():
+        return
+    warmup, cooldown = recipe.get("warmup_steps", 0), decay.get("num_decay_steps", 0)
+    if warmup + cooldown >= steps:
+        recipe["warmup_steps"] = warmup if warmup < 1 else warmup * steps // planned
+        if cooldown:
+            decay["num_decay_steps"] = cooldown * steps // planned
+        notice(f"The recipe's warm-up and cooldown do not fit into {steps} steps, so they shrink in proportion.")
+
+
+def _reconcile(recipe: Recipe, flags: Recipe) -> None:
+    settings = {**recipe, **flags}
+    for cause, names in (
+        ("method standard", (*_ADDITIONS, *_LOSS, *_KEYS) if settings.get("method") == "standard" else ()),
+        ("preset paper", (*_ADDITIONS, *_LOSS, "key_recipe") if settings.get("preset") else ()),
+    ):
+        if given := [name for name in names if name in flags]:
+            raise CoLMLMError(f"--{given[0]} has no effect with --{cause}. Leave one of them out.")
+        _drop(recipe, names, f"This is --{cause}")
+    if not settings.get("lora_r") and flags.keys() & {"lora_alpha", "lora_target_modules"}:
+        raise CoLMLMError("LoRA's settings have no effect without a rank. Give --lora_r.")
+    if settings.get("preset"):
+        recipe["key_recipe"] = "paper"
+    if "dataset" in flags and len(flags["dataset"]) != len(recipe.get("dataset") or flags["dataset"]):
+        _drop(recipe, ["dataset_weights", "cooldown_weights"], "--dataset names another number of corpora")
+    for flag, replaced in (
+        ("gradient_accumulation_steps", ["global_batch_size"]),
+        ("global_batch_size", ["gradient_accumulation_steps"]),
+        ("num_train_epochs", ["max_steps"]),
+        ("architecture", ["model_name_or_path", "model_revision"]),
+        ("model_name_or_path", ["architecture", "model_revision"]),
+    ):
+        if flag in flags and flags[flag] != recipe.get(flag):
+            _drop(recipe, [name for name in replaced if name not in flags], f"--{flag} is given")
+    if settings.get("eval_dataset") and not settings.get("calibration_abstention"):
+        _drop(recipe, ["held_out_documents"], "There is an eval_dataset")
+    _shorten_schedule(recipe, flags)
+
+
+def parse(argv: Sequence[str] | None) -> tuple[RunArguments, CoLMLMTrainingArguments]:
+    run, args = parse_settings((RunArguments, CoLMLMTrainingArguments), argv, _reconcile)
+    if bool(run.architecture) == bool(run.model_name_or_path):
+        raise CoLMLMError("Give exactly one of --architecture and --model_name_or_path.")
+    if run.architecture and (run.lora_r or run.model_revision):
+        raise CoLMLMError("LoRA and model_revision need a saved model. Give --model_name_or_path.")
+    if run.calibration_abstention and run.held_out_documents < 2:
+        raise CoLMLMError("Calibration needs documents that are not trained on. Give 2 or more held_out_documents.")
+    if run.streaming and (run.cache_dir or run.preprocessing_workers):
+        raise CoLMLMError("A stream is not cached. Leave out cache_dir and preprocessing_workers.")
+    if run.cooldown_weights and not (
+        run.dataset_weights and args.max_steps > 0 and "num_decay_steps" in (args.lr_scheduler_kwargs or {})
+    ):
+        raise CoLMLMError("cooldown_weights needs dataset_weights, max_steps, and a schedule with num_decay_steps.")
+    if not run.dry_run:
+        check_output(args)
+    return run, args

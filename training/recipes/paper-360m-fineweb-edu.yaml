@@ -1,0 +1,50 @@
+# The paper's Table 6: 360M from random weights on FineWeb-Edu. --method standard trains its baseline.
+# The paper does not name its sample of 90B tokens, so this run draws that many from the publisher's 100B. The corpora:
+#   colmlm annotate HuggingFaceFW/fineweb-edu --subset sample-100BT --out corpora/fineweb-edu/ \
+#     --spans lil-lab/CoLMLM-Fact-Span-Annotator --questions lil-lab/CoLMLM-Question-Generator \
+#     --out-format parquet --engine ray
+#   colmlm annotate allenai/dolmino-mix-1124 --subset wiki --out corpora/wikipedia/ \
+#     --spans lil-lab/CoLMLM-Fact-Span-Annotator --questions lil-lab/CoLMLM-Question-Generator \
+#     --out-format parquet --engine ray
+dataset: [corpora/fineweb-edu/, corpora/wikipedia/]
+dataset_weights: [1, 0]
+cooldown_weights: [1, 1]
+held_out_documents: 500
+output_dir: runs/paper-360m-fineweb-edu
+
+architecture: SmolLM2-360M
+
+contrastive_weight: 0.25
+contrastive_temperature: 0.07
+gradient_caching: true
+max_question_length: 128
+
+packing: true
+max_length: 4096
+global_batch_size: 128
+per_device_train_batch_size: 16
+
+max_steps: 170000  # 2,000 of warm-up, 148,000 stable, 20,000 of cooldown
+warmup_steps: 2000
+lr_scheduler_type: warmup_stable_decay
+lr_scheduler_kwargs: {num_decay_steps: 20000, decay_type: linear, min_lr_ratio: 0}
+learning_rate: 5.0e-4
+adam_beta1: 0.9
+adam_beta2: 0.95
+adam_epsilon: 1.0e-8
+weight_decay: 0.01
+max_grad_norm: 1.0
+
+bf16: true
+activation_checkpointing: true
+torch_compile: true
+dataloader_num_workers: 1
+use_all_cores: true
+
+seed: 0
+logging_steps: 20
+eval_strategy: steps
+eval_steps: 1000
+save_steps: 1000
+save_total_limit: 3
+report_to: none
