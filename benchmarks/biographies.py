@@ -173,8 +173,8 @@ def measure(folder: Path, groups: dict[str, list[Person]], probed: int, in_full:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("work", type=Path)
-    parser.add_argument("--people", type=int, default=3000, help="That are trained on. A quarter as many are added.")
-    parser.add_argument("--passes", type=int, default=8)
+    parser.add_argument("--people", type=int, default=5000, help="That are trained on. A quarter as many are added.")
+    parser.add_argument("--passes", type=int, default=5)
     args = parser.parse_args()
     work, everyone = args.work.resolve(), invent_people(args.people + args.people // 4)
     groups = {"trained": everyone[: args.people], "added": everyone[args.people :]}

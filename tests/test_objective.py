@@ -1,5 +1,7 @@
 """The loss and its gradient, however they are computed, against the paper's equations written out."""
 
+from collections import Counter
+
 import pytest
 import torch
 from datasets import Dataset
@@ -75,14 +77,21 @@ def test_packed_rows_take_the_same_step_as_separate_documents(tmp_path, model, t
     assert_same_step(model, naive_step(*make_model(), [CORPUS]))
 
 
-@pytest.mark.parametrize(
-    "settings", [{"activation_checkpointing": True}, {"torch_compile": True, "torch_compile_backend": "aot_eager"}]
-)
-def test_checkpointing_and_compiling_change_no_gradient(tmp_path, model, tokenizer, settings):
+@pytest.mark.parametrize("compiled", [False, True])
+def test_checkpointing_and_compiling_change_no_gradient(tmp_path, model, tokenizer, monkeypatch, compiled):
+    runs, real = Counter(), torch.compile
+
+    def counting(graph, inputs):
+        return lambda *inputs: runs.update([torch.is_grad_enabled()]) or graph(*inputs)
+
+    monkeypatch.setattr(torch, "compile", lambda part, **options: real(part, **{**options, "backend": counting}))
+    settings = {"activation_checkpointing": True, "torch_compile": compiled}
     halves = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2}
     make_trainer(tmp_path, model, tokenizer, CORPUS, **ONE_STEP, **halves, **settings).train()
     assert_same_step(model, naive_step(*make_model(), [CORPUS]))
     assert model.config.text_config._attn_implementation == "sdpa"
+    # Three parts in each of two layers: for two batches and their recomputation, and once for the second's keys.
+    assert runs == ({True: 24, False: 6} if compiled else {})
 
 
 def test_the_standard_baseline_reads_the_same_text_without_blocks(tmp_path, model, tokenizer):
@@ -120,6 +129,18 @@ def test_bf16_with_caching_points_the_same_way_as_fp32_without(tmp_path, monkeyp
     exact = flat_step(tmp_path, device, per_device_train_batch_size=48)
     mixed = flat_step(tmp_path, device, bf16=True, per_device_train_batch_size=16, gradient_accumulation_steps=3)
     assert 0 < (mixed - exact).norm() < 0.05 * exact.norm()
+
+
+def test_a_long_sum_of_losses_does_not_drift_in_bf16():
+    torch.manual_seed(0)
+    head, states, targets = (
+        torch.nn.Linear(16, 600, bias=False),
+        torch.randn(100_000, 16),
+        torch.randint(600, (100_000,)),
+    )
+    with torch.autocast("cpu", torch.bfloat16):
+        found = losses.token_loss(head, states, targets)
+    assert found.item() == pytest.approx(cross_entropy(head(states), targets, reduction="sum").item(), rel=0.002)
 
 
 def test_caching_repeats_each_batchs_dropout(tmp_path, monkeypatch):

@@ -15,7 +15,6 @@ from safetensors.torch import load_file
 from training_helpers import (
     ONE_STEP,
     assert_same_step,
-    flags_of,
     launcher,
     logged,
     naive_step,
@@ -156,9 +155,10 @@ def test_the_slurm_script_saves_on_sigterm_and_goes_on_when_submitted_again(work
     environment = {**os.environ, **{f"SLURM_{name}": str(value) for name, value in slurm.items()}}
     environment["PATH"] = os.pathsep.join([str(work / "bin"), sys.executable.rpartition("/")[0], os.environ["PATH"]])
     settings = {**LONGER, "streaming": True, "dataloader_num_workers": 1, "output_dir": "slurm", "save_total_limit": 2}
+    (work / "recipe.yaml").write_text(json.dumps(settings))
 
     def submit(steps):
-        command = ["bash", "training/accelerate/slurm.sbatch", *flags_of(**{**settings, "max_steps": steps})]
+        command = ["bash", "training/accelerate/slurm.sbatch", "recipe.yaml", "--max_steps", str(steps)]
         return subprocess.Popen(command, env=environment, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True)
 
     job, deadline = submit(100_000), time.monotonic() + 150

@@ -76,6 +76,47 @@ def test_resuming_with_other_data_has_to_be_asked_for(tmp_path, small, changed):
     assert len(logged(tmp_path / "out", "loss")) == 8
 
 
+def test_resuming_a_finished_run_changes_nothing(tmp_path, small):
+    def state():
+        run(**small, output_dir="out", resume_from_checkpoint="last")
+        return sorted(tmp_path.glob("out/*")), load_model("out")[0].config.key_space, weights("out")
+
+    (*before, first), (*after, second) = state(), state()
+    assert before == after
+    torch.testing.assert_close(first, second, atol=0, rtol=0)
+
+
+def test_a_resumed_run_takes_new_settings_and_sets_later_checkpoints_aside(tmp_path, small):
+    run(**small, output_dir="out")
+    changed = {"learning_rate": 0, "save_steps": 2, "max_steps": 5}
+    run(**small | changed, output_dir="out", resume_from_checkpoint="out/checkpoint-3")
+    torch.testing.assert_close(weights("out"), weights("out/checkpoint-3"), atol=0, rtol=0)
+    assert sorted(path.name[-1] for path in tmp_path.glob("out/checkpoint-*")) == ["3", "4", "5"]
+    assert sorted(path.name[-1] for path in tmp_path.glob("out/superseded-*/*")) == ["6", "8"]
+
+
+def test_the_mix_changes_with_the_schedule_after_a_change_of_batch_size(small, monkeypatch):
+    run(**small | MIXED, output_dir="one")
+    others, real, tokenizer = [], objective.Step.figures, load_model("start")[1]
+
+    def recording(self):
+        others.append(any("Other" in tokenizer.decode(batch["input_ids"][0]) for batch in self._batches))
+        return real(self)
+
+    monkeypatch.setattr(objective.Step, "figures", recording)
+    run(**small | MIXED | {"global_batch_size": 12}, output_dir="two", resume_from_checkpoint="one/checkpoint-3")
+    assert others == [False, False, True, True, True]
+
+
+def test_a_checkpoint_that_does_not_fit_is_a_message(small):
+    run(**small | {"max_steps": 3}, output_dir="out")
+    with pytest.raises(SystemExit, match="Cannot resume from out/checkpoint-3"):
+        run(**small, output_dir="out", resume_from_checkpoint="last", lora_r=2)
+    os.truncate("out/checkpoint-3/optimizer.pt", 100)
+    with pytest.raises(SystemExit, match="Cannot resume from out/checkpoint-3"):
+        run(**small, output_dir="out", resume_from_checkpoint="last")
+
+
 def test_sigterm_saves_the_step_and_the_same_command_goes_on(tmp_path, small, monkeypatch):
     command = small | EVALUATED | {"save_strategy": "no", "resume_from_checkpoint": "last"}
     run(**command, output_dir="unbroken")
@@ -230,6 +271,7 @@ def test_flags_override_a_recipe_and_what_depended_on_it(tmp_path, caplog):
     assert all(word in caplog.text for word in ("cooldown_weights", "global_batch_size", "shrink", "torch_compile"))
     _, args = parse(["paper-135m-wikipedia", "--output_dir", str(tmp_path), "--global_batch_size", "20", "--bf16"])
     assert (args.per_device_train_batch_size, args.gradient_accumulation_steps, args.bf16) == (10, 2, True)
+    assert not parse(["tiny", "--lr_scheduler_type", "cosine", "--output_dir", str(tmp_path)])[1].lr_scheduler_kwargs
 
 
 def test_the_paper_preset_turns_every_addition_off(tmp_path):
@@ -246,6 +288,16 @@ def test_the_paper_preset_turns_every_addition_off(tmp_path):
         ("max_steps: many", [], "max_steps cannot be 'many'"),
         ("method: asker", [], "choose from colmlm, standard"),
         ("packing: [1]", [], "packing cannot be"),
+        ("learning_rate:", [], "it needs a value"),
+        ("seed: 1\nseed: 2", [], "sets seed twice"),
+        ("", ["--learning_rate", "-1"], "Cannot make this optimizer"),
+        ("lr_scheduler_type: warmup_stable_decay", [], "num_decay_steps"),
+        ("", ["--report_to", "nobody"], "report_to names nobody"),
+        ("", ["--metric_for_best_model", "accuracy"], "no figure 'accuracy'"),
+        ("", ["--torch_compile_backend", "none"], "no such torch_compile_backend"),
+        ("", ["--max_steps", "0"], "1 or more"),
+        ("", ["--do_train", "false"], "no effect"),
+        ("", ["--dataset", "towns.jsonl", "./towns.jsonl"], "twice"),
         ("a: [", [], "not valid YAML"),
         ("", ["--no_such_key", "1"], "no_such_key"),
         ("", ["--config", "absent.yaml"], "'absent.yaml' is neither a file nor a preset"),

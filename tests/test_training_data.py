@@ -18,6 +18,7 @@ from colmlm_hf.corpus.documents import INCOMPLETE, parse_document
 from colmlm_hf.corpus.markup import visible_ids
 from colmlm_hf.errors import CoLMLMError
 from colmlm_hf.pipeline.corpus_files import corpus_row, write_rows
+from colmlm_hf.resources import home
 from colmlm_hf.training import mixture as mixing
 from colmlm_hf.training.corpora import MappedCorpus, Order, StreamedCorpus
 from colmlm_hf.training.feed import Feed
@@ -147,6 +148,19 @@ def test_weights_are_shares_of_tokens_and_change_at_the_cooldown(kind):
     rows = take(mixture, 600, cooldown=300)
     assert shares(rows[:300]) == pytest.approx([0.75, 0.25, 0], abs=0.02) and shares(rows[:300])[2] == 0
     assert shares(rows[300:]) == pytest.approx([0, 0.5, 0.5], abs=0.02) and shares(rows[300:])[0] == 0
+
+
+def test_a_very_small_corpus_in_a_mix_does_not_spoil_the_packing():
+    mixture = Mixture([opened(MappedCorpus, rows, max_length=512) for rows in (towns(300), towns(2))], [1, 1])
+    assert sum(draw.length for drawn, _ in take(mixture, 100) for draw in drawn) > 0.95 * 100 * 512
+
+
+def test_a_damaged_cache_file_is_named(tmp_path):
+    opened(MappedCorpus, path := str(write_lines(tmp_path / "corpus.jsonl", towns(9))))
+    (cached,) = home().glob("tokens/*.arrow")
+    os.truncate(cached, cached.stat().st_size // 2)
+    with pytest.raises(CoLMLMError, match=f"{cached.name} are damaged"):
+        opened(MappedCorpus, path)
 
 
 @pytest.fixture(scope="module", params=[MappedCorpus, StreamedCorpus])

@@ -74,7 +74,6 @@ def model_inputs(batch: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-@torch.compiler.disable  # the groups' shapes differ in every batch
 def _attend(
     module: nn.Module,
     query: Tensor,

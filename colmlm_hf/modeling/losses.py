@@ -36,9 +36,13 @@ def token_loss(head: nn.Module, states: Tensor, targets: Tensor) -> Tensor:
     if len(targets) <= logit_rows(states.device):
         return cross_entropy(head(states).float(), targets, reduction="sum")
     options = nn.LinearCrossEntropyOptions(batch_chunk_size=logit_rows(states.device), chunking_method=None)
-    operands = _operands(head, states)
+    states, weight = _operands(head, states)
+    # PyTorch keeps its running sum in the operands' precision, and in bf16 that drifts.
+    size = logit_rows(states.device) if states.dtype == torch.bfloat16 else len(targets)
+    parts = zip(states.split(size), targets.split(size), strict=True)
     with torch.autocast(states.device.type, enabled=False):
-        return linear_cross_entropy(*operands, targets, reduction="sum", options=options).float()
+        sums = [linear_cross_entropy(part, weight, wanted, reduction="sum", options=options) for part, wanted in parts]
+    return torch.stack(sums).float().sum()
 
 
 @torch.no_grad()

@@ -62,7 +62,9 @@ class CoLMLMTrainingArguments(TrainingArguments):
             raise CoLMLMError(f"contrastive_temperature is {self.contrastive_temperature}. Give a positive number.")
         check_at_least(self, contrastive_weight=0, late_key_weight=0, max_length=8, max_question_length=2)
         check_at_least(self, global_batch_size=1, per_device_train_batch_size=1, per_device_eval_batch_size=1)
-        check_at_least(self, gradient_accumulation_steps=1, seed=0, data_seed=0)
+        check_at_least(self, gradient_accumulation_steps=1, seed=0, data_seed=0, dataloader_num_workers=0)
+        if self.seed >= 2**32 or self.max_steps == 0:
+            raise CoLMLMError("Give a seed under 2**32, and max_steps of 1 or more.")
         for name in _UNSUPPORTED:
             if getattr(self, name):
                 instead = " It always saves on SIGTERM." * (name == "enable_jit_checkpoint")

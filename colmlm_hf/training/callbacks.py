@@ -23,10 +23,10 @@ class RenewKeySpace(TrainerCallback):
     """Every step changes the keys, so no two checkpoints share a key space."""
 
     def on_train_begin(self, args: Any, state: Any, control: Any, model: Any, **kwargs: Any) -> None:
-        model.config.earlier_key_spaces = [*model.config.earlier_key_spaces, model.config.key_space]
-        model.config.key_space = uuid.uuid4().hex
+        self._lineage = [*model.config.earlier_key_spaces, model.config.key_space]
 
-    def on_step_end(self, args: Any, state: Any, control: Any, model: Any, **kwargs: Any) -> None:
+    def on_optimizer_step(self, args: Any, state: Any, control: Any, model: Any, **kwargs: Any) -> None:
+        model.config.earlier_key_spaces = self._lineage
         model.config.key_space = uuid.uuid4().hex
 
     def on_train_end(self, args: Any, state: Any, control: Any, model: Any, **kwargs: Any) -> None:
@@ -54,8 +54,8 @@ class StepFigures(TrainerCallback):
                 model.zero_grad()
                 raise CoLMLMError(
                     f"The {name.replace('_', ' ')} is {value} at step {state.global_step + 1}, so training stops "
-                    "before taking it. The checkpoints are untouched. Resume from an earlier one with other data "
-                    "(--data_seed N --ignore_data_skip), or start again with a lower learning_rate."
+                    "before taking it. The checkpoints are untouched. Resume from one with a lower "
+                    "--learning_rate, or with other data (--data_seed N --ignore_data_skip)."
                 )
         for name, value in {**figures, "steps": 1}.items():
             self._sums[name] += value

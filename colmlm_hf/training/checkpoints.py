@@ -1,19 +1,17 @@
 """A run's folder: which checkpoint to resume from, and what may be written over."""
 
 import json
-import logging
+import time
 from pathlib import Path
 from typing import Any
 
 from colmlm_hf.errors import CoLMLMError
 from colmlm_hf.modeling.saving import ADAPTER_SETTINGS, is_adapter
 
-logger = logging.getLogger(__name__)
-
 LAST = "last"
 
 
-def _step_of(checkpoint: Path) -> int | None:
+def step_of(checkpoint: Path) -> int | None:
     """None unless it is complete: the trainer's state is written last."""
     try:
         return int(json.loads((checkpoint / "trainer_state.json").read_bytes())["global_step"])
@@ -22,8 +20,18 @@ def _step_of(checkpoint: Path) -> int | None:
 
 
 def last_checkpoint(output: Path) -> Path | None:
-    steps = {folder: step for folder in output.glob("checkpoint-*") if (step := _step_of(folder)) is not None}
+    steps = {folder: step for folder in output.glob("checkpoint-*") if (step := step_of(folder)) is not None}
     return max(steps, key=steps.__getitem__, default=None)
+
+
+def set_aside_later(output: Path, step: int) -> Path | None:
+    """Move the checkpoints after `step` out of the way, or `last` would one day pick an abandoned one."""
+    aside = output / time.strftime("superseded-%Y%m%d-%H%M%S")
+    for folder in output.glob("checkpoint-*"):
+        if (step_of(folder) or 0) > step:
+            aside.mkdir(exist_ok=True)
+            folder.rename(aside / folder.name)
+    return aside if aside.exists() else None
 
 
 def check_output(args: Any) -> None:
@@ -35,14 +43,13 @@ def check_output(args: Any) -> None:
     last, contents = last_checkpoint(output), [path.name for path in output.glob("*")]
     checkpoint = last if named == LAST else named and Path(named)
     args.resume_from_checkpoint = str(checkpoint) if checkpoint else None
-    if checkpoint and _step_of(checkpoint) is None:
+    if checkpoint and step_of(checkpoint) is None:
         raise CoLMLMError(f"There is no complete checkpoint at {checkpoint}. Give a checkpoint-N folder, or {LAST}.")
     if checkpoint and not any(checkpoint.glob("optimizer*")):
         raise CoLMLMError(f"{checkpoint} has no optimizer state. Start a new run from it with --model_name_or_path.")
     if checkpoint and checkpoint.resolve().parent == output.resolve():
-        if last and _step_of(last) != _step_of(checkpoint):
-            logger.warning(f"Resuming from {checkpoint} replaces what was saved after it, up to {last.name}.")
-    elif any(named != LAST or not (name == "runs" or name.startswith("checkpoint-")) for name in contents):
+        return
+    if any(named != LAST or not (name == "runs" or name.startswith("checkpoint-")) for name in contents):
         remedy = f", or --resume_from_checkpoint {LAST}" if last else ""
         raise CoLMLMError(f"{output} is not empty. Give another --output_dir{remedy}.")
 

@@ -2,7 +2,7 @@
 
 import logging
 import random
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice, zip_longest
@@ -10,6 +10,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from colmlm_hf.corpus.biographies import invent_people
 from colmlm_hf.corpus.documents import INCOMPLETE, Document
@@ -67,6 +69,10 @@ class Corpus:
         self.encode = encode
         options = CorpusOptions(questions=encode.has_blocks, **reading)
         self.shards = [shard for one in inputs for shard in _shards(one, options)]
+        if twice := [
+            path for path, count in Counter(shard.path for shard in self.shards).items() if path and count > 1
+        ]:
+            raise CoLMLMError(f"{twice[0]} is in the corpus twice. Name it once, or weigh it with dataset_weights.")
 
     def documents(self) -> Iterator[Document]:
         """From the start, with the held-out ones."""
@@ -94,7 +100,8 @@ class MappedCorpus(Corpus):
             return self._records.data.column(name).to_numpy()
 
         self._lengths = column("length")
-        self._kept = np.flatnonzero(~np.isin(column("subject"), list(map(subject_number, held_out))))
+        excluded = pa.array(map(subject_number, held_out), pa.int64())
+        self._kept = np.flatnonzero(~pc.is_in(self._records.data.column("subject"), excluded).to_numpy())
         sums = (int(column(name)[self._kept].sum(dtype=np.int64)) for name in ("length", "pairs", "question_tokens"))
         self.size = Size(len(self._kept), *sums)
         self._check()

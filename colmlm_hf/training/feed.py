@@ -16,20 +16,22 @@ from colmlm_hf.errors import CoLMLMError
 from colmlm_hf.training.arguments import CoLMLMTrainingArguments
 from colmlm_hf.training.collator import collate
 from colmlm_hf.training.corpora import Order
-from colmlm_hf.training.mixture import Mixture, Position
+from colmlm_hf.training.mixture import Mixture
 
 FORMAT_VERSION = 1
 _PREFETCHED = 32  # batches; enough to outlast the tokenizing of a stream's round
 
 
 class _Batches(IterableDataset):
-    """(batch, position) from `position` on. Ranks take turns on a mapped mixture's rows; a stream's are their own."""
+    """(batch, position) from the feed's on. Ranks take turns on a mapped mixture's rows; a stream's are their own."""
 
-    def __init__(self, mixture: Mixture, position: Position, order: Order, args: CoLMLMTrainingArguments) -> None:
-        self.mixture, self.position, self.order = mixture, position, order
+    def __init__(self, feed: "Feed", step: int) -> None:
+        self.mixture, self.position, self.order = mixture, position, order = feed.mixture, feed.position, feed.order
+        args = feed.args
         self.size = args.per_device_train_batch_size
         self.turn, self.turns = (0, 1) if mixture.streamed else (order.rank, order.ranks)
-        self.cooldown_row = args.cooldown_step * args.gradient_accumulation_steps * self.size * self.turns
+        rows_per_step = args.gradient_accumulation_steps * self.size * self.turns  # earlier steps may have had others
+        self.cooldown_row = position["rows"] + (args.cooldown_step - step) * rows_per_step
 
     def __iter__(self) -> Iterator[Any]:
         worker = get_worker_info()
@@ -69,7 +71,7 @@ class Feed:
         seed = args.seed if args.data_seed is None else args.data_seed
         shuffled = args.train_sampling_strategy == "random"
         self.order = Order(seed if shuffled else None, args.process_index, args.world_size)
-        self.position = mixture.start()
+        self.position, self._first_step = mixture.start(), 0
         self._batches: Any = None
 
     @cached_property
@@ -104,7 +106,7 @@ class Feed:
     def _loader(self) -> DataLoader[Any]:
         args = self.args
         return DataLoader(
-            _Batches(self.mixture, self.position, self.order, args),
+            _Batches(self, self._first_step),
             batch_size=None,
             collate_fn=_as_is,
             num_workers=args.dataloader_num_workers,
@@ -140,9 +142,9 @@ class Feed:
             saved = {"format_version": FORMAT_VERSION, "settings": self._settings(), "position": self.position}
             self._file(checkpoint).write_text(json.dumps(saved), encoding="utf-8")
 
-    def restart(self, checkpoint: Path | None) -> None:
+    def restart(self, checkpoint: Path | None, step: int) -> None:
         self.close()
-        self.position = self.mixture.start()
+        self.position, self._first_step = self.mixture.start(), step
         if checkpoint is None:
             return
         remedy = "Resume with the settings of that run, or give --ignore_data_skip to read the data from its start."

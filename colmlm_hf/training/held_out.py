@@ -18,6 +18,9 @@ from colmlm_hf.training.mixture import fill_rows
 from colmlm_hf.training.objective import States, contrastive_terms, forward
 from colmlm_hf.training.pieces import PieceEncoder
 
+_LOSSES = ("loss", "token_loss", "contrastive_loss", "late_key_loss")
+FIGURES = (*_LOSSES, "static_perplexity", "retrieval_accuracy", "fact_precision", "fact_recall")
+
 
 def held_out_batches(documents: Iterable[Document], encode: PieceEncoder, args: CoLMLMTrainingArguments) -> list[Any]:
     """This rank's. Every rank gets as many, and no piece is repeated to even them out."""

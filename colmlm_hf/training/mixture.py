@@ -65,13 +65,14 @@ class Mixture:
         return [self.corpora[draw.corpus].piece(draw.handle) for draw in row]
 
     def _pool(self, readers: list[Iterator[Any]], drawn: list[int], weights: Sequence[float]) -> list[Draw]:
-        """It ends early where a corpus's pass does, so that no piece is in it twice."""
+        """It ends early where a pass does, so that no piece is in it twice, unless a mix would then pack badly."""
         pool: list[Draw] = []
         limit = sum(drawn) + self.row_length * (_STREAMED_ROUND_ROWS if self.streamed else _MAPPED_ROUND_ROWS)
         used = [index for index, weight in enumerate(weights) if weight]
+        least = sum(drawn) + self.row_length * _STREAMED_ROUND_ROWS * (len(used) > 1)
         while sum(drawn) < limit:
             behind = min(used, key=lambda index: drawn[index] / weights[index])
-            if not (found := next(readers[behind])):
+            if not (found := next(readers[behind])) and sum(drawn) >= least:
                 break
             pool += [Draw(behind, length, handle) for length, handle in found]
             drawn[behind] += sum(length for length, _ in found)

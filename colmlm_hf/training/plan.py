@@ -1,6 +1,7 @@
 """What a run is about to do, in figures."""
 
 import math
+from collections.abc import Iterator
 from typing import Any
 
 from colmlm_hf.modeling.losses import logit_rows
@@ -37,11 +38,26 @@ def _counts(size: Size) -> str:
     return f"{size.tokens:,.0f} tokens and {size.pairs:,.0f} pairs, plus {size.question_tokens:,.0f} question tokens"
 
 
+def _steps(feed: Feed) -> int:
+    args = feed.args
+    if args.max_steps > 0:
+        return args.max_steps
+    return math.ceil(args.num_train_epochs * len(feed) / args.gradient_accumulation_steps)
+
+
+def doubts(feed: Feed) -> Iterator[str]:
+    """What is allowed, but probably not meant."""
+    args, mixture, steps = feed.args, feed.mixture, _steps(feed)
+    if mixture.row_length < args.max_length:
+        yield f"max_length is {args.max_length:,}, and the model's context keeps rows to {mixture.row_length:,} tokens."
+    if not mixture.streamed and feed.rows_per_epoch < args.rows_per_step:
+        yield "A step is larger than the corpus, so its documents repeat within it. Lower the batch size."
+    if args.get_warmup_steps(steps) + (args.lr_scheduler_kwargs or {}).get("num_decay_steps", 0) > steps:
+        yield f"The warm-up and the cooldown are longer than the run's {steps:,} steps. Shorten them."
+
+
 def describe(feed: Feed, model: Any, held_out: int) -> str:
-    args, mixture, row = feed.args, feed.mixture, _per_row(feed)
-    steps = args.max_steps
-    if steps <= 0:
-        steps = math.ceil(args.num_train_epochs * len(feed) / args.gradient_accumulation_steps)
+    args, mixture, row, steps = feed.args, feed.mixture, _per_row(feed), _steps(feed)
     step = Size._make(args.rows_per_step * part for part in row)
     trained = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
     memory = estimate_memory(model, args, args.per_device_train_batch_size * (row.tokens + row.question_tokens))

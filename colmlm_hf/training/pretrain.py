@@ -25,9 +25,9 @@ from colmlm_hf.training.corpora import Corpus, MappedCorpus, StreamedCorpus
 from colmlm_hf.training.feed import Feed
 from colmlm_hf.training.mixture import Mixture
 from colmlm_hf.training.pieces import PieceEncoder
-from colmlm_hf.training.plan import describe
+from colmlm_hf.training.plan import describe, doubts
 from colmlm_hf.training.runs import cores_per_process, notice
-from colmlm_hf.training.settings import parse
+from colmlm_hf.training.settings import parse, try_out
 from colmlm_hf.training.subjects import hold_out, subject_of
 from colmlm_hf.training.trainer import CoLMLMTrainer
 
@@ -95,6 +95,7 @@ def train(run: RunArguments, args: CoLMLMTrainingArguments) -> None:
         torch.set_num_threads(cores_per_process())
     set_seed(args.seed)
     model, tokenizer = start_model(run, args)
+    try_out(model, args)
     encode = PieceEncoder(tokenizer, model.config, args)
     feed, documents, held_out = open_data(run, args, encode, sample=model.pooling is not None)
     evaluated = list(Corpus([run.eval_dataset], encode).documents()) if run.eval_dataset else held_out
@@ -106,8 +107,8 @@ def train(run: RunArguments, args: CoLMLMTrainingArguments) -> None:
         raise CoLMLMError("The corpus is too small to calibrate on. Give a larger one, or --calibration_abstention 0.")
     if args.process_index == 0:
         print(describe(feed, model, len(evaluated)), file=sys.stdout if run.dry_run else sys.stderr, flush=True)
-    if not feed.mixture.streamed and feed.rows_per_epoch < args.rows_per_step:
-        notice("A step is larger than the corpus, so its documents repeat within it. Lower the batch size.")
+    for doubt in doubts(feed):
+        notice(doubt)
     if run.dry_run:
         return
 

@@ -35,11 +35,14 @@ class _Parser(TrlParser):
 def _read_recipe(name: str, actions: dict[str, Any]) -> Recipe:
     path = find_preset("training/recipes", name, ".yaml")
     try:
-        recipe = yaml.safe_load(read_text(path))
+        recipe = yaml.safe_load(text := read_text(path))
     except yaml.YAMLError as error:
         raise CoLMLMError(f"{path} is not valid YAML: {' '.join(str(error).split())}. Correct it.") from None
     if not isinstance(recipe, dict):
         raise CoLMLMError(f"{path} has no settings. Write lines such as `max_steps: 100`.")
+    keys = [key.value for key, _ in yaml.compose(text, yaml.SafeLoader).value]
+    if twice := [key for key in keys if keys.count(key) > 1]:
+        raise CoLMLMError(f"{path} sets {twice[0]} twice. Keep one.")
     for key, value in recipe.items():
         if key not in actions:
             close = difflib.get_close_matches(str(key), actions, n=1)
@@ -54,6 +57,8 @@ def _read_recipe(name: str, actions: dict[str, Any]) -> Recipe:
 
 def _as_flag_would_give(value: Any, action: Any) -> Any:
     """argparse checks flags, and takes defaults on trust."""
+    if value is None and action.default is not None:
+        raise ValueError("it needs a value")
     if value is None or (isinstance(value, dict | list) and action.type in (str, None) and action.nargs != "+"):
         return value
     if action.nargs == "+":
@@ -96,6 +101,12 @@ def parse_settings(
         flags = vars(parser.parse_args(argv, unset))
         name = flags.pop("config")
         recipe = _read_recipe(name, actions) if name is not None else {}
+        if unused := sorted({"do_train", "do_eval", "do_predict"} & {*recipe, *flags}):
+            raise CoLMLMError(
+                f"{unused[0]} has no effect: a run trains, and evaluates if it has held-out data. Drop it."
+            )
+        if flags.get("lr_scheduler_type", recipe.get("lr_scheduler_type")) != recipe.get("lr_scheduler_type"):
+            recipe.pop("lr_scheduler_kwargs", None)  # those of another schedule
         _fit_hardware(recipe, flags)
         if reconcile:
             reconcile(recipe, flags)

@@ -1,10 +1,16 @@
 """The settings of a pretraining run: how flags change a recipe, and which settings exclude each other."""
 
 from collections.abc import Sequence
+from typing import Any
 
-from colmlm_hf.errors import CoLMLMError
+import torch
+from transformers import Trainer, get_scheduler
+from transformers.integrations import get_available_reporting_integrations
+
+from colmlm_hf.errors import CoLMLMError, first_line
 from colmlm_hf.training.arguments import CoLMLMTrainingArguments, RunArguments
 from colmlm_hf.training.checkpoints import check_output
+from colmlm_hf.training.held_out import FIGURES
 from colmlm_hf.training.runs import Recipe, notice, parse_settings
 
 # The defaults of these are the paper's.
@@ -59,6 +65,28 @@ def _reconcile(recipe: Recipe, flags: Recipe) -> None:
     if settings.get("eval_dataset") and not settings.get("calibration_abstention"):
         _drop(recipe, ["held_out_documents"], "There is an eval_dataset")
     _shorten_schedule(recipe, flags)
+
+
+def try_out(model: Any, args: CoLMLMTrainingArguments) -> None:
+    """Meet now what `Trainer` would meet only after the corpus has been tokenized."""
+    if missing := [name for name in args.report_to if name not in get_available_reporting_integrations()]:
+        raise CoLMLMError(
+            f"report_to names {missing[0]}, which is not installed or not known. Install it, or give none."
+        )
+    best = (args.metric_for_best_model or "loss").removeprefix("eval_")
+    if best not in FIGURES:
+        raise CoLMLMError(f"There is no figure {best!r} to choose the best model by. Give one of {', '.join(FIGURES)}.")
+    try:
+        kind, options = Trainer.get_optimizer_cls_and_kwargs(args, model)
+        weights = [torch.zeros(1, requires_grad=True)]
+        optimizer = kind(weights, **options) if isinstance(kind, type) and "params" not in options else None
+        if optimizer is not None:
+            steps = max(1, args.max_steps)
+            get_scheduler(args.lr_scheduler_type, optimizer, 0, steps, args.lr_scheduler_kwargs)
+    except (ImportError, TypeError, ValueError) as error:
+        raise CoLMLMError(f"Cannot make this optimizer and schedule: {first_line(error)}. See --help.") from error
+    if args.torch_compile and args.torch_compile_backend not in (backends := torch.compiler.list_backends(())):
+        raise CoLMLMError(f"There is no such torch_compile_backend. Give one of {', '.join(backends[:12])}.")
 
 
 def parse(argv: Sequence[str] | None) -> tuple[RunArguments, CoLMLMTrainingArguments]:

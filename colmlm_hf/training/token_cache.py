@@ -3,7 +3,9 @@
 import hashlib
 import logging
 import os
+import uuid
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -79,18 +81,29 @@ def _path(source: Source, encode: PieceEncoder, folder: Path) -> Path | None:
 
 def _store(job: tuple[Source, Path], encode: PieceEncoder, wait: bool) -> None:
     source, path = job
+    draft = path.with_suffix(f".{uuid.uuid4().hex}.part")  # on some file systems a lock holds for one machine alone
     try:
         with FileLock(path.with_suffix(".lock"), blocking=wait):
             if not path.exists():
-                with path.with_suffix(".part").open("wb") as sink:
+                with draft.open("wb") as sink:
                     _write(source, encode, sink)
                     sink.flush()
                     os.fsync(sink.fileno())
-                path.with_suffix(".part").replace(path)
+                draft.replace(path)
     except Timeout:
         pass  # another rank is at it
     except OSError as error:
         raise CoLMLMError(f"Cannot keep tokens in {path.parent}: {error}. Give another --cache_dir.") from error
+    finally:
+        with suppress(OSError):
+            draft.unlink()
+
+
+def _mapped(path: Path) -> Any:
+    try:
+        return Dataset.from_file(str(path))
+    except (OSError, pa.ArrowException) as error:
+        raise CoLMLMError(f"The cached tokens in {path} are damaged. Delete that file.") from error
 
 
 def _in_memory(source: Source, encode: PieceEncoder) -> Any:
@@ -112,8 +125,5 @@ def tokenized(sources: Sequence[Source], encode: PieceEncoder, folder: Path, wor
     for job in jobs:
         _store(job, encode, wait=True)
     return concatenate_datasets(
-        [
-            Dataset.from_file(str(path)) if path else _in_memory(source, encode)
-            for source, path in zip(sources, paths, strict=True)
-        ]
+        [_mapped(path) if path else _in_memory(source, encode) for source, path in zip(sources, paths, strict=True)]
     )

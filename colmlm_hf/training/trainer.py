@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from accelerate.utils import TorchDynamoPlugin
 from peft import PeftModel
 from torch import Tensor
-from transformers import Trainer
 
 from colmlm_hf.errors import CoLMLMError
 from colmlm_hf.indexing.creating import check_model
@@ -18,14 +18,16 @@ from colmlm_hf.modeling.contrastive import summed
 from colmlm_hf.modeling.saving import Origin
 from colmlm_hf.training.arguments import CoLMLMTrainingArguments
 from colmlm_hf.training.callbacks import RenewKeySpace, SaveOnSigterm, StepFigures
-from colmlm_hf.training.checkpoints import continue_lineage, last_checkpoint
+from colmlm_hf.training.checkpoints import continue_lineage, last_checkpoint, step_of
 from colmlm_hf.training.collator import CoLMLMCollator
+from colmlm_hf.training.compiling import compiled_layers
 from colmlm_hf.training.corpora import Corpus, MappedCorpus, StreamedCorpus
 from colmlm_hf.training.feed import Feed
 from colmlm_hf.training.held_out import HeldOutFigures, held_out_batches
 from colmlm_hf.training.mixture import Mixture
 from colmlm_hf.training.objective import Step
 from colmlm_hf.training.pieces import PieceEncoder
+from colmlm_hf.training.resuming import ResumingTrainer
 
 
 def _backbone_of(inner: Any) -> Origin:
@@ -42,7 +44,7 @@ def _packed(rows: Any, encode: PieceEncoder, args: CoLMLMTrainingArguments) -> F
     return Feed(Mixture([corpus]), args)
 
 
-class CoLMLMTrainer(Trainer):
+class CoLMLMTrainer(ResumingTrainer):
     """Trains on corpus rows with next-token loss plus InfoNCE between each fact's key and its question's query.
 
     It takes `Trainer`'s arguments; `processing_class` is the tokenizer, and the model may be wrapped by PEFT.
@@ -95,14 +97,18 @@ class CoLMLMTrainer(Trainer):
         if checkpoint:
             continue_lineage(self._config, checkpoint, self.args.method)
         if self._feed is not None:
-            self._feed.restart(None if self.args.ignore_data_skip else checkpoint)
+            step = (checkpoint and step_of(checkpoint)) or 0
+            self._feed.restart(None if self.args.ignore_data_skip else checkpoint, step)
         self._config.method = self.args.method
         try:
-            with self._sigterm.listening():
+            with self._sigterm.listening(), compiled_layers(check_model(self.model), self.args):
                 return super().train(checkpoint and str(checkpoint), *args, **kwargs)
         finally:
             if self._feed is not None:
                 self._feed.close()
+
+    def _build_accelerator_args(self, **kwargs: Any) -> dict[str, Any]:
+        return {**super()._build_accelerator_args(**kwargs), "dynamo_plugin": TorchDynamoPlugin("no")}  # see `train`
 
     def get_train_dataloader(self) -> Any:
         return super().get_train_dataloader() if self._feed is None else self._feed
@@ -111,6 +117,9 @@ class CoLMLMTrainer(Trainer):
         return super().get_resumed_dataloader(dataloader, num_batches) if self._feed is None else self._feed
 
     def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: Any) -> tuple[list[Any], Any]:
+        if self.state.global_step >= self.state.max_steps:  # resumed at its end, where Trainer would take one more step
+            self.control.should_training_stop = True
+            return [], None
         self._figures.began = time.perf_counter()
         batches, targets = super().get_batch_samples(epoch_iterator, num_batches, device)
         if batches := [self._prepare_inputs(batch) for batch in batches]:

@@ -21,4 +21,4 @@ srun --cpus-per-task="$SLURM_CPUS_PER_TASK" bash -c 'exec accelerate launch --ma
   --config_file training/accelerate/multi-node.yaml \
   --num_machines "$SLURM_NNODES" --num_processes "$((SLURM_NNODES * SLURM_GPUS_ON_NODE))" \
   --main_process_ip "$first" --main_process_port "$((20000 + SLURM_JOB_ID % 10000))" \
-  training/pretrain.py "$@" --resume_from_checkpoint last
+  training/pretrain.py --resume_from_checkpoint last --config "$@"
