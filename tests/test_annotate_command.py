@@ -17,7 +17,7 @@ from colmlm_hf.errors import CoLMLMError
 from colmlm_hf.indexing.readers import Found, ReadOptions, find_sources, read_documents
 from colmlm_hf.pipeline.job import Inputs
 from colmlm_hf.pipeline.ledger import open_ledger
-from colmlm_hf.training.runs import load_corpus
+from colmlm_hf.training.annotators import load_corpus
 
 RULES = "--spans", "rules", "--spans-only"
 YEARS = [{"id": str(year), "text": f"It opened in {year}."} for year in range(1900, 1920)]
