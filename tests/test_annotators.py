@@ -277,9 +277,9 @@ def test_held_out_scores_are_those_of_the_saved_annotator(tmp_path):
     ("flags", "message"),
     [
         (["--held_out_documents", -1], "0 or more"),
-        (["--resume_from_checkpoint", "absent"], "no checkpoint at absent"),
+        (["--resume_from_checkpoint", "absent"], "no complete checkpoint at absent"),
         (["--eval_strategy", "epoch"], "nothing to evaluate on"),
-        (["--output_dir", __file__], "another --output_dir"),
+        (["--output_dir", __file__], "Give a folder as --output_dir"),
     ],
 )
 def test_bad_settings_are_explained(tmp_path, flags, message):

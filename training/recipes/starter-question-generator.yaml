@@ -22,7 +22,6 @@ adam_beta2: 0.95
 warmup_steps: 0.03
 lr_scheduler_type: linear
 
-bf16: false
 bf16: true
 activation_checkpointing: false
 use_all_cores: true
