@@ -17,11 +17,15 @@ def home() -> Path:
     return Path(os.environ.get("COLMLM_HOME") or "~/.local/share/colmlm").expanduser().absolute()
 
 
+def shipped(path: str) -> Path:
+    return _PRESETS / path
+
+
 def find_preset(folder: str, name: str, suffix: str) -> Path:
     """The file `name` if there is one, else the shipped preset of that name in any letter case."""
     if Path(name).is_file():
         return Path(name)
-    presets = {path.stem.lower(): path for path in sorted((_PRESETS / folder).glob(f"*{suffix}"))}
+    presets = {path.stem.lower(): path for path in sorted(shipped(folder).glob(f"*{suffix}"))}
     if name.lower() not in presets:
         raise CoLMLMError(
             f"{name!r} is neither a file nor a preset. Give a {suffix} file or one of: {', '.join(presets)}."

@@ -2,11 +2,13 @@
 
 from typing import Any, ClassVar
 
-from transformers import AutoConfig, PreTrainedConfig
-from transformers.configuration_utils import SubConfigSpec
+from transformers import AutoConfig, configuration_utils
 
 from colmlm_hf.corpus.markup import ControlIds
 from colmlm_hf.errors import CoLMLMError
+from colmlm_hf.modeling.versions import check_transformers
+
+check_transformers()  # before any name that an older release lacks
 
 FORMAT_VERSION = 1
 PAPER_THRESHOLD = 0.7
@@ -16,7 +18,7 @@ PAPER_THRESHOLD = 0.7
 BACKBONES = ("gemma", "llama", "mistral", "olmo", "olmo2", "qwen2", "qwen3", "smollm3")
 
 
-def check_backbone(config: PreTrainedConfig) -> None:
+def check_backbone(config: Any) -> None:
     if config.model_type not in BACKBONES:
         raise CoLMLMError(
             f"A {config.model_type!r} model cannot be reproduced exactly as a Co-LMLM. "
@@ -38,7 +40,7 @@ def check_format(version: int) -> None:
         )
 
 
-class CoLMLMConfig(PreTrainedConfig):
+class CoLMLMConfig(configuration_utils.PreTrainedConfig):
     """Configuration of `CoLMLMForCausalLM`.
 
     Args:
@@ -51,10 +53,11 @@ class CoLMLMConfig(PreTrainedConfig):
         earlier_key_spaces: Those of the models that this one was trained from.
         starter_key_space: That of the bundled starter which this model is, or was trained from.
         retrieval_threshold: The score under which a lookup with this recipe's keys is a miss.
+        provenance: What the model was made from and how it scored, for its card.
     """
 
     model_type = "colmlm"
-    sub_configs_defaults: ClassVar = {"text_config": SubConfigSpec(AutoConfig, model_type="llama")}
+    sub_configs_defaults: ClassVar = {"text_config": configuration_utils.SubConfigSpec(AutoConfig, model_type="llama")}
     keys_to_ignore_at_inference: ClassVar = ["cache", "last_hidden_state"]
 
     text_config: Any = None
@@ -67,6 +70,7 @@ class CoLMLMConfig(PreTrainedConfig):
     earlier_key_spaces: list[str] | None = None
     starter_key_space: str | None = None
     retrieval_threshold: float = PAPER_THRESHOLD
+    provenance: dict[str, Any] | None = None
     format_version: int = FORMAT_VERSION
 
     def __post_init__(self, **kwargs: Any) -> None:
