@@ -123,6 +123,8 @@ def generate_with_lookups(
             raise CoLMLMError(f'{mode.value} does not work with lookups. Decode greedily, sample, or set lookup="off".')
         if streamer is not None:
             streamer.put(prompt.cpu())
+            if hasattr(streamer, "_watch"):  # the page's, which shows the lookups as they happen
+                streamer._watch(rows)
         engine = TorchEngine(model, len(rows), use_cache=generation_config.use_cache is not False)
         loop = DecodingLoop(rows, engine, method, guard, logits_processor, generation_config)
         sequences = torch.cat([prompt, loop.run(input_ids, stopping_criteria, pad, eos, streamer)], 1)

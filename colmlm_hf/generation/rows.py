@@ -57,6 +57,12 @@ class Row:
         return [lookup for _, lookup in self._lookups]
 
 
+def value_span(text: str, lookup: Record) -> tuple[int, int]:
+    """Where a used lookup's value stands in the continuation `text`."""
+    value = re.compile(r"\s+".join(map(re.escape, lookup.value.split())), re.IGNORECASE)
+    return match.span() if (match := value.search(text, lookup.position)) else (lookup.position, lookup.position)
+
+
 def _begins_with(text: str, value: str) -> bool:
     text, value = (" ".join(part.casefold().split()) for part in (text, value))
     start = text.find(value, 0, len(value) + _COPY_SLACK)

@@ -26,6 +26,7 @@ class Manifest:
     starter: bool  # whether the adapter that it keeps was the bundled starter
     model_folder: str  # holds the tokenizer, and the adapter if there is one
     quantizer: str | None = None  # the file that decodes the keys of a quantized base
+    imported: dict[str, Any] | None = None  # the layout of an index elsewhere that is searched too
     format_version: int = FORMAT_VERSION
 
     def as_json(self) -> str:

@@ -6,6 +6,7 @@ import sqlite3
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property, lru_cache
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, Self
 
@@ -14,6 +15,8 @@ import numpy as np
 from colmlm_hf.errors import CoLMLMError
 from colmlm_hf.hub.download import download, explain_failure, is_hub_id
 from colmlm_hf.knowledge.codec import Codec
+from colmlm_hf.knowledge.downloaded import FETCHED, check_download
+from colmlm_hf.knowledge.imported import ImportedIndex
 from colmlm_hf.knowledge.layers import PIN, Pin, default_layer, in_hub_cache, is_writable
 from colmlm_hf.knowledge.manifest import ADAPTER, MANIFEST, NEXT_MANIFEST, TOKENIZER, Manifest
 from colmlm_hf.knowledge.records import Record
@@ -38,17 +41,21 @@ class KnowledgeBaseReader:
         repo_id: str | None = None,
         nprobe: int | None = None,
     ) -> None:
-        self.manifest = Manifest.read(Path(folder))
         self.folder, self.allow_stale_keys, self._repo_id = Path(folder).absolute(), allow_stale_keys, repo_id
         self._nprobe = nprobe
         self._snapshot: Snapshot | None = None
         cached = in_hub_cache(self.folder)
+        self.manifest = check_download(self.folder, repo_id or folder) if cached else Manifest.read(Path(folder))
+        if layer and self.manifest.imported and is_writable(self.folder):
+            raise CoLMLMError(f"{folder} is a layer already, over an imported index. Leave `layer` out.")
         self.read_only = cached or layer is not None or not is_writable(self.folder)
         self._access = "ro&immutable=1" if cached else "ro" if self.read_only else "rw"
         layer = layer or default_layer(repo_id or str(self.folder.resolve()))
         self.layer = layer if self.read_only else None  # where changes go; it is made with the first
         if not self.read_only and (layer / PIN).exists():
             logger.warning(f"{folder} is writable now, so its changes in the layer {layer} do not apply. See --layer.")
+        layout = self.manifest.imported
+        self._imported = ImportedIndex(self.folder, layout, self._access) if layout else None
         with self._reading():
             pass
 
@@ -78,7 +85,15 @@ class KnowledgeBaseReader:
             if (pin := Pin.read(place)) and pin.source == repo_id and not hub_options.get("revision"):
                 hub_options["revision"] = pin.revision
                 logger.warning(f"{repo_id} stays at commit {pin.revision}, under the changes in its layer {place}.")
-            source = download("knowledge base", repo_id, **hub_options)
+            try:
+                source = download("knowledge base", repo_id, MANIFEST, allow_patterns=list(FETCHED), **hub_options)
+            except CoLMLMError as error:
+                if pin and pin.revision == hub_options.get("revision"):
+                    remedy = (
+                        f"If that commit has been squashed, move the layer {place} away; its changes are then lost."
+                    )
+                    raise CoLMLMError(f"{error} {remedy}") from error
+                raise
         elif hub_options.get("revision"):
             raise CoLMLMError(f"{source} is a local folder, which has no revisions. Leave `revision` out.")
         return cls(Path(source).expanduser(), allow_stale_keys, layer, repo_id, nprobe)
@@ -148,7 +163,7 @@ class KnowledgeBaseReader:
 
     def __len__(self) -> int:
         with self._reading() as db:
-            return db.execute("SELECT count(*) FROM facts").fetchone()[0]
+            return db.execute("SELECT count(*) FROM facts").fetchone()[0] + len(self._imported or ())
 
     def info(self) -> Record:
         with self._reading() as db:
@@ -158,8 +173,8 @@ class KnowledgeBaseReader:
             segments = [f"{row.kind} of {row.keys} keys" for row in segment_rows(db, self._store)]
         return Record(
             documents=documents,
-            facts=facts,
-            edited_facts=int(edited),
+            facts=facts + len(self._imported or ()),
+            edited_facts=int(edited) + (0 if self._imported is None else self._imported.count_edited()),
             facts_without_keys=facts - keyed,
             model=str(self._adapter) if self._adapter.is_dir() else self.manifest.model,
             method=self.manifest.method,
@@ -171,6 +186,7 @@ class KnowledgeBaseReader:
             format_version=self.manifest.format_version,
             read_only=self.read_only,
             layer=self._store.layer and str(self.layer),
+            imported=self.manifest.imported and self.manifest.imported["index"],
         )
 
     def list_facts(self, document_id: str | None = None, limit: int | None = None) -> list[Record]:
@@ -178,6 +194,16 @@ class KnowledgeBaseReader:
         return list(self._facts(document_id, limit))
 
     def _facts(self, document_id: str | None, limit: int | None) -> Iterator[Record]:
+        if self._imported is None:
+            return self._own_facts(document_id, limit)
+        if document_id is not None:
+            theirs = self._imported.entries_of(str(document_id))
+            return islice(
+                self._imported.facts(str(document_id)) if theirs else self._own_facts(document_id, None), limit
+            )
+        return islice(chain(self._imported.facts(None), self._own_facts(None, None)), limit)
+
+    def _own_facts(self, document_id: str | None, limit: int | None) -> Iterator[Record]:
         last, left = 0, float("inf") if limit is None else limit
         while left > 0:
             with self._reading() as db:
@@ -203,6 +229,13 @@ class KnowledgeBaseReader:
                     "`add_documents`."
                 )
 
+    def _need_documents(self, job: str) -> None:
+        if self._imported is not None:
+            raise CoLMLMError(
+                f"An imported index has values but no documents, so it cannot be {job}. "
+                "`kb search` finds its facts, and `kb delete` and `kb edit` change them."
+            )
+
     def _probes(self) -> tuple[list[str], np.ndarray]:
         with self._reading() as db:
             rows = db.execute("SELECT text, vector FROM probes").fetchall()
@@ -214,6 +247,13 @@ class KnowledgeBaseReader:
             raise CoLMLMError("The model made a query that is not finite. Load it in float32.")
         if queries.shape[1] != self.manifest.dimension:
             raise CoLMLMError(f"The base at {self.folder} was made by another model. Use its own.")
+        found = self._search_own(queries, k)
+        if self._imported is not None:
+            for own, query in zip(found, queries, strict=True):
+                own[:] = sorted(own + self._imported.search(query, k, self._nprobe), key=lambda one: -one.score)[:k]
+        return found
+
+    def _search_own(self, queries: np.ndarray, k: int) -> list[list[Record]]:
         # The last snapshot is tried first, and is usually still current. FAISS runs outside the transaction, so that no
         # writer waits for it. `fresh` means that the snapshot was taken after this search began.
         key_space, depth, snapshot, fresh = self.manifest.key_space, k, self._snapshot, False
@@ -226,9 +266,7 @@ class KnowledgeBaseReader:
                 if candidates is not None and (current or fresh):
                     scored = [score(db, self._codec, *pair) for pair in zip(queries, candidates, strict=True)]
                     found = [facts for facts in scored if facts is not None]
-                    if len(found) == len(
-                        scored
-                    ):  # else an edit came between, and has put new keys in the place of some
+                    if len(found) == len(scored):  # else an edit came between, and has replaced some keys
                         if all(
                             len(facts) >= k or len(keys) < depth for facts, keys in zip(found, candidates, strict=True)
                         ):

@@ -54,7 +54,8 @@ class Segment:
         if path := row.damaged_file():
             raise CoLMLMError(f"{path} is missing or cut short. {_REMEDY}")
         self.row, lists_apart = row, len(row.files) > 1
-        flags = faiss.IO_FLAG_ONDISK_SAME_DIR | faiss.IO_FLAG_READ_ONLY if lists_apart else faiss.IO_FLAG_MMAP_IFC
+        # An index may name any path for its lists. These flags keep that to its own folder, and to reading.
+        flags = faiss.IO_FLAG_ONDISK_SAME_DIR | faiss.IO_FLAG_READ_ONLY | (0 if lists_apart else faiss.IO_FLAG_MMAP_IFC)
         self._index = read_index(inside(row.folder, f"{row.name}.faiss"), _REMEDY, flags)
         self._ivf = faiss.try_extract_index_ivf(self._index)
         if lists_apart:

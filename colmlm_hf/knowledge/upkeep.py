@@ -122,6 +122,8 @@ def merge(
     progress: copying.Progress | None = None,
 ) -> None:
     """Write one base with the documents of all. The first one's facts keep their ids."""
+    for base in bases:
+        base._need_documents("copied or merged")
     for base in bases[1:]:
         if _space(base.manifest) != _space(bases[0].manifest):
             raise CoLMLMError(f"{base.folder} and {bases[0].folder} were made by different models. Rekey one of them.")

@@ -42,5 +42,6 @@ class ContinuousQuery:
         if not lookup.hit:
             return []
         # The model copies a value's first token with its spacing, so that must suit this text, not the source's.
-        space = "" if _NO_SPACE_FOLLOWS.search(context) else " "
+        # Only an imported value brings a space of its own.
+        space = "" if _NO_SPACE_FOLLOWS.search(context) or lookup.value[0].isspace() else " "
         return [*text_ids(self.tokenizer, space + lookup.value), self._fact_end]
