@@ -87,6 +87,13 @@ class ModelAnnotator(Annotator):
     def identity(self) -> dict[str, Any]:
         return {self.kind: self.digest}
 
+    def push_to_hub(self, repo_id: str, **options: Any) -> Any:
+        """Publish its files and a card as one commit. The options are those in docs/hub.md."""
+        from colmlm_hf.annotation.publishing import PushOptions, push_annotator
+
+        provenance = self.settings.get("provenance", {})
+        return push_annotator(self.kind, self._folder, _FILES, provenance, repo_id, PushOptions.of(options))
+
     def _open(self, source: str, **options: Any) -> Any:
         raise NotImplementedError
 

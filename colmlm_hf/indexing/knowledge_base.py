@@ -1,7 +1,7 @@
 """The public `KnowledgeBase`: the reader, with the methods that write or need a model on top."""
 
 import logging
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import fields
 from functools import cached_property
 from pathlib import Path
@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from colmlm_hf.corpus.documents import check_text, check_value
 from colmlm_hf.errors import CoLMLMError
-from colmlm_hf.indexing import editing, rekeying, spanning
+from colmlm_hf.indexing import editing, importing, rekeying, spanning
 from colmlm_hf.indexing.encoder import KeyEncoder
 from colmlm_hf.indexing.forgetting.forget import Forgetting
 from colmlm_hf.indexing.forgetting.memory import Memory
@@ -26,12 +26,14 @@ from colmlm_hf.knowledge.writer import STAGING, holding_still, writing
 # Modules that need torch are imported where they are used, so that listing a base starts quickly.
 
 logger = logging.getLogger(__name__)
+_ACCESS_OPTIONS = {"cache_dir", "local_files_only", "token"}
 
 
 class KnowledgeBase(KnowledgeBaseReader):
     """Documents, their facts and the facts' keys, in one folder. A change is stored when its method returns."""
 
     _model: Any = None
+    _access_options: Mapping[str, Any] = {}  # those that it was opened with hold for its model too
     _model_loader: Callable[[], Any] | None = None  # the command's way to load it, when it is first needed
     _loaded_for: str | None = None  # the key space whose own model `_model` is
 
@@ -57,6 +59,7 @@ class KnowledgeBase(KnowledgeBaseReader):
         """
         base = super().from_pretrained(source, **options)
         base._model = model
+        base._access_options = {name: options[name] for name in options.keys() & _ACCESS_OPTIONS}
         return base
 
     @classmethod
@@ -80,12 +83,47 @@ class KnowledgeBase(KnowledgeBaseReader):
             logger.warning(f"{missing} facts near erased text cannot be found until `colmlm kb rekey`.")
         return merged
 
+    @classmethod
+    def import_index(
+        cls, source: str | Path, folder: str | Path, model: Any, tokenizer: Any, progress: Progress | None = None
+    ) -> Self:
+        """Start a base in `folder` that searches the downloaded index of the paper's release where it lies."""
+        from colmlm_hf.indexing.creating import check_model
+
+        importing.adopt(*importing.discover(source), Path(folder), check_model(model), tokenizer, progress)
+        return cls.from_pretrained(Path(folder), model=model)
+
+    def push_to_hub(
+        self,
+        repo_id: str,
+        *,
+        model: str | None = None,
+        model_revision: str | None = None,
+        squash: bool | Callable[[], bool] = False,
+        question: str | None = None,
+        **options: Any,
+    ) -> Any:
+        """Publish the base, with its documents' text and a layer's changes, as one commit. See docs/hub.md.
+
+        Args:
+            model, model_revision: The Hub id of the model that made it, if the base does not know that already.
+            squash: Then drop the branch's older revisions. A function is asked only if they hold removed text.
+            question: For the card's example.
+            private, revision, token, commit_message, license, dry_run: As for every `push_to_hub` of this package.
+        """
+        from colmlm_hf.indexing.publishing import PushOptions, push_base
+
+        self._need_documents("published")
+        return push_base(self, repo_id, model, model_revision, squash, question, PushOptions.of(options))
+
     def load_model(self, device: str = "cpu", dtype: Any = "float32") -> tuple[Any, Any]:
         """The model that made this base, and its tokenizer. No remote code is run."""
         from colmlm_hf.indexing.creating import load_own_model
 
         self._stamp()
-        self._model, tokenizer = load_own_model(self.folder, self.manifest, device=device, dtype=dtype)
+        self._model, tokenizer = load_own_model(
+            self.folder, self.manifest, device=device, dtype=dtype, **self._access_options
+        )
         self._loaded_for = self.manifest.key_space
         return self._model, tokenizer
 
@@ -131,6 +169,8 @@ class KnowledgeBase(KnowledgeBaseReader):
         """Correct a fact, and return its citation. The keys that were computed from the old text are renewed."""
         fact_id, value = editing.as_fact_id(fact_id), check_value(value).strip()
         with writing(self) as writer:
+            if self._imported is not None and not importing.change(self._imported, writer, {fact_id: value}):
+                return self._imported.citation(fact_id) or Record()
             editing.change_facts(writer, self._encoder(), {fact_id: value})
             with self._reading() as db:
                 return next(citations(db, [fact_id]))
@@ -147,8 +187,11 @@ class KnowledgeBase(KnowledgeBaseReader):
             raise CoLMLMError("Give fact ids or a document's id, not both.")
         with writing(self) as writer:
             if document_id is None:
-                editing.change_facts(writer, self._encoder(rekey), values)
+                own = values if self._imported is None else importing.change(self._imported, writer, values)
+                editing.change_facts(writer, self._encoder(rekey), own)
                 return len(values)
+            if self._imported is not None and (entries := self._imported.entries_of(str(document_id))):
+                return importing.store_changes(self._imported, writer, dict.fromkeys(entries))
             with self._reading() as db:
                 number = self._document(db, document_id)
             return editing.delete_document(writer, number, str(document_id))
@@ -167,10 +210,12 @@ class KnowledgeBase(KnowledgeBaseReader):
         `subject` and `values` say whose fact is meant and how it is spelt, where the question does not find it.
         `confirm` is shown what was found, and nothing is erased unless it returns true. See docs/forgetting.md.
         """
+        self._need_documents("searched for every copy of a fact")
         return Forgetting(self, self._encoder(rekey), question).run(subject, values, confirm)
 
     def audit(self, text: str) -> list[Record]:
         """Where `text` still is, in stored documents and in the bytes of the base's files. Empty if it is nowhere."""
+        self._need_documents("audited")
         if not (text := check_text(text, "The text").strip()):
             raise CoLMLMError("The text to audit is blank. Give a name or a value.")
         with holding_still(self) as writer:
@@ -239,6 +284,7 @@ class KnowledgeBase(KnowledgeBaseReader):
             return self
         from colmlm_hf.indexing.creating import check_model
 
+        self._need_documents("rekeyed")
         if self.read_only and out is None:
             raise CoLMLMError("A read-only base cannot be rekeyed in place. Give a new folder with --out.")
         model = self._key_model() if model is None else model

@@ -15,7 +15,7 @@ from colmlm_hf.modeling.saving import ADAPTER_SETTINGS, Origin
 
 _WEIGHTS, _POOLING = "adapter_model.safetensors", "pooling.safetensors"
 FILES = (ADAPTER_SETTINGS, "adapter_config.json", _WEIGHTS, _POOLING)
-_FIELDS = ("method", "key_recipe", "key_space", "earlier_key_spaces", "retrieval_threshold")
+_FIELDS = ("method", "key_recipe", "key_space", "earlier_key_spaces", "retrieval_threshold", "provenance")
 
 
 def read_settings(folder: Path) -> dict[str, Any]:
@@ -75,5 +75,5 @@ def apply_adapter(model: Any, folder: Path, trainable: bool = False) -> Any:
     model._set_key_recipe(KeyRecipe(**settings["key_recipe"]))
     if model.pooling is not None:
         model.pooling.load_state_dict(load_file(folder / _POOLING))
-    model.config.update({name: settings[name] for name in _FIELDS})
+    model.config.update({name: settings.get(name) for name in _FIELDS})
     return wrapped

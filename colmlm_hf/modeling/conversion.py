@@ -11,7 +11,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTra
 
 from colmlm_hf.corpus.markup import CONTROL_TOKENS, text_ids
 from colmlm_hf.errors import CoLMLMError
-from colmlm_hf.hub.download import explain_failure, hub_options
+from colmlm_hf.hub.download import explain_failure, hub_options, is_hub_id
 from colmlm_hf.modeling.config import CoLMLMConfig, check_backbone
 from colmlm_hf.modeling.model import CoLMLMForCausalLM
 from colmlm_hf.resources import find_preset
@@ -91,6 +91,8 @@ def from_backbone(backbone: Any, tokenizer: Any = None, **options: Any) -> tuple
     model._tokenizer = tokenizer
     if plain is not backbone:
         model._remember_origin(backbone, **options)
+    if is_hub_id(plain.name_or_path):
+        config.provenance = {"base_model": plain.name_or_path}
     return model.eval(), tokenizer
 
 

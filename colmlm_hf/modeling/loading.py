@@ -22,25 +22,26 @@ def load_model(
     device: str = "cpu",
     dtype: str | torch.dtype = "float32",
     convert: bool = False,
+    **access: Any,
 ) -> tuple[CoLMLMForCausalLM, Any]:
     """Open an adapter folder, a Co-LMLM checkpoint, or a plain one with the control tokens (any, with `convert`)."""
     target = choose_device(device)
     precision = choose_dtype(dtype, target)
-    options = {"revision": revision, "dtype": precision, "use_safetensors": True}
+    options = {"revision": revision, "dtype": precision, "use_safetensors": True, **access}
     with explain_failure("model", source):
         if is_adapter(source):
-            model, tokenizer = _load_adapter(Path(source), precision)
-        elif convert and saved_model_type(source, revision=revision) != CoLMLMConfig.model_type:
+            model, tokenizer = _load_adapter(Path(source), precision, **access)
+        elif convert and saved_model_type(source, revision=revision, **access) != CoLMLMConfig.model_type:
             model, tokenizer = from_backbone(source, **options)
         else:
             model = CoLMLMForCausalLM.from_pretrained(source, **options)
-            tokenizer = model._tokenizer = model._tokenizer or load_tokenizer(source, revision=revision)
+            tokenizer = model._tokenizer = model._tokenizer or load_tokenizer(source, revision=revision, **access)
     return model.to(target), tokenizer
 
 
-def _load_backbone(adapter: Path) -> tuple[CoLMLMForCausalLM, Any]:
+def _load_backbone(adapter: Path, **access: Any) -> tuple[CoLMLMForCausalLM, Any]:
     settings = read_settings(adapter)
-    return load_model(settings["backbone"], settings["backbone_revision"], convert=True)
+    return load_model(settings["backbone"], settings["backbone_revision"], convert=True, **access)
 
 
 def load_trainable_adapter(folder: Path, rank: int, alpha: int, target_modules: list[str] | None) -> tuple[Any, Any]:
@@ -58,8 +59,8 @@ def load_trainable_adapter(folder: Path, rank: int, alpha: int, target_modules: 
     return wrapped, tokenizer
 
 
-def _load_adapter(folder: Path, dtype: torch.dtype) -> tuple[CoLMLMForCausalLM, Any]:
-    model, tokenizer = _load_backbone(folder)
+def _load_adapter(folder: Path, dtype: torch.dtype, **access: Any) -> tuple[CoLMLMForCausalLM, Any]:
+    model, tokenizer = _load_backbone(folder, **access)
     model = apply_adapter(model, folder).merge_and_unload().requires_grad_(True).eval()
     model.name_or_path = model.config.name_or_path = str(folder)
     model._remember_origin(folder)

@@ -31,7 +31,7 @@ def saved_model_type(source: str | Path, **where: Any) -> str:
     with explain_failure("model", source):
         config, _ = PreTrainedConfig.get_config_dict(source, **where)
         if "model_type" not in config:
-            raise FileNotFoundError("it has no config.json of a model")
+            raise CoLMLMError(f"{source} is not a model: it has no config.json of one. Check the name.")
     return config["model_type"]
 
 
@@ -87,6 +87,16 @@ class CoLMLMPreTrainedModel(PreTrainedModel):
         # The first place stays on record while it lasts: later copies are often temporary.
         if not self._saved_at():
             self._remember_origin(folder)
+
+    def push_to_hub(self, repo_id: str, **options: Any) -> Any:
+        """Publish the weights, tokenizer, remote code, a card and a notebook as one commit. See docs/hub.md.
+
+        Args:
+            index, question: The Hub id of a base of this model, and a question for it, for the card's example.
+            tokenizer: By default the one that the model came with.
+            private, revision, token, commit_message, license, dry_run: As for every `push_to_hub` of this package.
+        """
+        return from_package("modeling.publishing", "Publishing a model").push_model(self, repo_id, **options)
 
     def _saved_at(self) -> Origin | None:
         """Where these very weights can be loaded from, if anywhere."""

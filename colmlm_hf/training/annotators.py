@@ -17,6 +17,7 @@ from colmlm_hf.indexing.readers import ReadOptions, read_documents
 from colmlm_hf.modeling.adapters import store_in_half_precision
 from colmlm_hf.training.arguments import option
 from colmlm_hf.training.checkpoints import check_output
+from colmlm_hf.training.provenance import held_out_results, sources
 from colmlm_hf.training.runs import cores_per_process, notice, parse_settings
 from colmlm_hf.training.subjects import hold_out
 
@@ -68,7 +69,9 @@ def train_and_save(
         (folder / "training_args.bin").unlink(missing_ok=True)  # a pickle
         if run.lora_r:
             store_in_half_precision(folder)
-        write_settings(folder, kind, **settings(figures))
+        scores = {name: value for name, value in figures.items() if name.endswith(("loss", "f1"))}
+        provenance = {**sources(run.model_name_or_path, [run.dataset]), "results": held_out_results(scores)}
+        write_settings(folder, kind, **settings(figures), provenance=provenance)
         if figures:
             trainer.save_metrics("eval", figures, combined=False)
 

@@ -71,6 +71,8 @@ class CoLMLMTrainingArguments(TrainingArguments):
                 raise CoLMLMError(f"CoLMLMTrainer does not support {name}.{instead} Turn it off.")
         if not self.average_tokens_across_devices:
             raise CoLMLMError("The loss is always a mean over the global batch. Turn average_tokens_across_devices on.")
+        if self.hub_strategy in ("checkpoint", "all_checkpoints"):
+            raise CoLMLMError("That hub_strategy would publish the optimizer's pickles. Choose every_save or end.")
         self.label_names = ["labels"]
         super().__post_init__()
         # For a streamed corpus accelerate would by default cut every tensor of a batch to its number of rows.

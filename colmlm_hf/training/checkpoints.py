@@ -59,6 +59,7 @@ def continue_lineage(config: Any, checkpoint: Path, method: str) -> None:
     try:
         saved = json.loads((checkpoint / (ADAPTER_SETTINGS if is_adapter(checkpoint) else "config.json")).read_bytes())
         config.key_space, config.earlier_key_spaces = saved["key_space"], saved["earlier_key_spaces"]
+        config.provenance = saved.get("provenance")
     except (OSError, ValueError, KeyError):
         raise CoLMLMError(f"{checkpoint} is not a checkpoint of a Co-LMLM. Give a checkpoint-N folder.") from None
     if saved["method"] != method:

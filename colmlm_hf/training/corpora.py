@@ -66,7 +66,7 @@ class Corpus:
 
     def __init__(self, inputs: Sequence[Any], encode: PieceEncoder, **reading: Any) -> None:
         self.name = ", ".join(one if isinstance(one, str) else "the corpus" for one in inputs)
-        self.encode = encode
+        self.names, self.encode = [one for one in inputs if isinstance(one, str)], encode
         options = CorpusOptions(questions=encode.has_blocks, **reading)
         self.shards = [shard for one in inputs for shard in _shards(one, options)]
         if twice := [

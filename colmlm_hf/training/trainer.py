@@ -27,6 +27,8 @@ from colmlm_hf.training.held_out import HeldOutFigures, held_out_batches
 from colmlm_hf.training.mixture import Mixture
 from colmlm_hf.training.objective import Step
 from colmlm_hf.training.pieces import PieceEncoder
+from colmlm_hf.training.provenance import RecordProvenance
+from colmlm_hf.training.pushing import PushingTrainer
 from colmlm_hf.training.resuming import ResumingTrainer
 
 
@@ -44,7 +46,7 @@ def _packed(rows: Any, encode: PieceEncoder, args: CoLMLMTrainingArguments) -> F
     return Feed(Mixture([corpus]), args)
 
 
-class CoLMLMTrainer(ResumingTrainer):
+class CoLMLMTrainer(PushingTrainer, ResumingTrainer):
     """Trains on corpus rows with next-token loss plus InfoNCE between each fact's key and its question's query.
 
     It takes `Trainer`'s arguments; `processing_class` is the tokenizer, and the model may be wrapped by PEFT.
@@ -81,7 +83,8 @@ class CoLMLMTrainer(ResumingTrainer):
         if self.is_fsdp_enabled and self._backbone:  # accelerate would shard a tied, adapted embedding twice
             raise CoLMLMError("An adapter cannot be trained under FSDP. Use training/accelerate/ddp.yaml.")
         self._figures, self._sigterm = StepFigures(), SaveOnSigterm()
-        for callback in (RenewKeySpace(), self._figures, self._sigterm):
+        corpora = [name for one in self._feed.mixture.corpora for name in one.names] if self._feed is not None else []
+        for callback in (RenewKeySpace(), RecordProvenance(inner, corpora), self._figures, self._sigterm):
             self.add_callback(callback)
 
     @property
@@ -181,4 +184,4 @@ class CoLMLMTrainer(ResumingTrainer):
                 complete_adapter(self.model, self._backbone, folder)
             check_model(self.model)._remember_origin(folder)  # over a checkpoint of the same step, which may be rotated
         if self.args.push_to_hub and not _internal_call:
-            self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
+            self._publish(folder)

@@ -8,6 +8,7 @@ from typing import Any
 
 from colmlm_hf.corpus.documents import Document
 from colmlm_hf.errors import CoLMLMError
+from colmlm_hf.hub.download import hub_fault
 from colmlm_hf.indexing.readers.columns import Row, listed
 from colmlm_hf.indexing.readers.files import File, gist, require
 from colmlm_hf.indexing.readers.rows import row_documents, with_source
@@ -64,8 +65,7 @@ def _loading(repo_id: str) -> Iterator[Any]:
         yield datasets
     except Exception as error:
         raise CoLMLMError(
-            f"{repo_id} is not a local path, and could not be loaded as a data set: {gist(error)}. "
-            "Check the name, its subset and split, and the connection; run `hf auth login` if it is private."
+            f"{repo_id} is not a local path, and could not be loaded as a data set: {hub_fault(error)}."
         ) from error
 
 
