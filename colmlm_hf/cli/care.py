@@ -22,7 +22,9 @@ from colmlm_hf.cli.options import (
 )
 from colmlm_hf.cli.output import emit, plural, progress_bar, working
 from colmlm_hf.errors import CoLMLMError
+from colmlm_hf.indexing import importing
 from colmlm_hf.indexing.knowledge_base import KnowledgeBase
+from colmlm_hf.knowledge.copying import check_free
 from colmlm_hf.knowledge.records import Record
 
 
@@ -93,3 +95,18 @@ def merge(
     with progress_bar("Merging documents") as progress:
         base = KnowledgeBase.merge(parts, kb, index_factory=index_factory, progress=progress)
     emit(base.info(), as_json, _describe_base)
+
+
+def import_index(
+    source: Annotated[Path, typer.Argument(help="The downloaded folder, with faiss.index in it.")],
+    kb: Annotated[Path, typer.Option("--kb", help="A new folder for the base, and for changes to it.")],
+    model: Annotated[str, typer.Option("--model", help="The model that made the index.")] = importing.RELEASED_MODEL,
+    as_json: JsonOption = False,
+) -> None:
+    """Adopt an index of the paper's release where it lies. It is neither copied nor loaded whole."""
+    check_free(kb.expanduser())
+    importing.discover(source)  # before the model is downloaded
+    colmlm, tokenizer = load(model, "cpu", "float32")
+    with progress_bar("Reading the map of ids") as progress:
+        base = KnowledgeBase.import_index(source, kb, colmlm, tokenizer, progress)
+    emit(base.info(), as_json, lambda info: f"The base searches {plural(info.facts, 'fact')} in {info.imported}.")

@@ -109,6 +109,5 @@ def delete(
         raise CoLMLMError("Give either fact ids or --document ID.")
     base = open_base(kb, layer, model, device, dtype)
     deleted = base.delete(fact_ids or (), document_id=document, rekey=rekey)
-    emit(
-        {"deleted": deleted}, as_json, lambda _: f"{'Hid' if base.read_only else 'Deleted'} {plural(deleted, 'fact')}."
-    )
+    verb = "Hid" if base.read_only else "Deleted" if base.manifest.imported is None else "Took out"
+    emit({"deleted": deleted}, as_json, lambda _: f"{verb} {plural(deleted, 'fact')}.")

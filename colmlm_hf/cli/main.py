@@ -5,7 +5,19 @@ from collections.abc import Sequence
 
 import typer
 
-from colmlm_hf.cli import annotating, answering, care, demo, forgetting, indexing, kb, models, training
+from colmlm_hf.cli import (
+    annotating,
+    answering,
+    care,
+    demo,
+    forgetting,
+    indexing,
+    kb,
+    models,
+    page,
+    publishing,
+    training,
+)
 from colmlm_hf.cli.output import show
 from colmlm_hf.errors import CoLMLMError
 
@@ -23,6 +35,8 @@ for command in (
     forgetting.forget,
     annotating.annotate,
     models.export,
+    publishing.push,
+    page.app,
     models.env,
 ):
     app.command()(command)
@@ -33,6 +47,7 @@ app.command(add_help_option=False, context_settings={"allow_extra_args": True, "
 kb_app = typer.Typer(help="Look into a knowledge base, change its facts, and look after it.", no_args_is_help=True)
 app.add_typer(kb_app, name="kb")
 kb_app.command("list")(kb.list_facts)
+kb_app.command("import")(care.import_index)
 kb_app.command(context_settings={"ignore_unknown_options": True})(kb.edit)  # so that a value may be "-5 °C"
 for job in (kb.add, kb.delete, kb.search, kb.info, forgetting.audit, care.verify, care.compact, care.rekey, care.merge):
     kb_app.command()(job)

@@ -10,6 +10,7 @@ from typing import Any, TextIO
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
+from colmlm_hf.generation.rows import value_span
 from colmlm_hf.knowledge.records import Record
 
 _CONSOLE = Console(stderr=True)  # one, so that a spinner can show under a progress bar
@@ -73,7 +74,8 @@ def _score(fact: Record) -> str:
 def describe_fact(fact: Record) -> str:
     score = f"{_score(fact)}  " if "score" in fact else ""
     edited = "  (edited)" if fact.edited else ""
-    return f"{fact.fact_id:>6}  {score}{one_line(fact.value)}  [{fact.document_id} {fact.start}:{fact.end}]{edited}"
+    span = "" if fact.start is None else f" {fact.start}:{fact.end}"
+    return f"{fact.fact_id:>6}  {score}{one_line(fact.value)}  [{fact.document_id}{span}]{edited}"
 
 
 def describe_source(lookup: Record, indent: str = "    ") -> str:
@@ -88,6 +90,8 @@ def describe_source(lookup: Record, indent: str = "    ") -> str:
         if name in ("heading", "page") and value != lookup.title
     )
     place = f"{title}document {lookup.document_id}, {within}fact {lookup.fact_id}, score {_score(lookup)}"
+    if lookup.sentence is None:
+        return f"{indent}{'a correction' if lookup.edited else 'an imported value, which has no sentence'} ({place})"
     return f'{indent}{kind}: "{one_line(lookup.sentence)}"\n{indent}({place})'
 
 
@@ -103,8 +107,7 @@ def describe_completion(result: Record) -> str:
     used = [lookup for lookup in result.lookups if lookup.used]
     text = result.text
     for number, lookup in reversed(list(enumerate(used, 1))):
-        value = re.compile(r"\s+".join(map(re.escape, lookup.value.split())), re.IGNORECASE)
-        end = match.end() if (match := value.search(text, lookup.position)) else lookup.position
+        _, end = value_span(text, lookup)
         text = f"{text[:end]} [{number}]{text[end:]}"
     notes = [f"[{number}] {describe_source(lookup).lstrip()}" for number, lookup in enumerate(used, 1)]
     if not used:
