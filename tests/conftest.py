@@ -1,15 +1,18 @@
 import json
+import time
+from types import SimpleNamespace
 from typing import NamedTuple
 
 import pytest
 import torch
 from helpers import DOCUMENTS, make_model
 from hypothesis import settings
-from loopback_hub import serve_hub
+from loopback_hub import environment_for, serve_hub
 from trivial import TrivialBase
 
 from colmlm_hf import KnowledgeBase
 from colmlm_hf.cli.main import main
+from colmlm_hf.knowledge.reader import _open_once
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
@@ -32,9 +35,25 @@ def spans_by_rule(request, monkeypatch):
 
 
 @pytest.fixture
-def hub(tmp_path):
-    with serve_hub(tmp_path) as environment:
-        yield environment
+def hub(tmp_path, monkeypatch):
+    """The only Hub of this process and of those that it starts. The client reads its settings on import."""
+    with serve_hub() as hub:
+        for name, value in environment_for(hub, tmp_path / "home").items():
+            monkeypatch.setenv(name, value)
+        for name, value in {
+            "constants.ENDPOINT": hub.url,
+            "constants.HUGGINGFACE_CO_URL_TEMPLATE": hub.url + "/{repo_id}/resolve/{revision}/{filename}",
+            "constants.HF_HUB_CACHE": str(tmp_path / "home/hub"),
+            "constants.HF_TOKEN_PATH": str(tmp_path / "home/token"),
+            "constants.HF_HUB_DISABLE_XET": True,
+            "hf_api.api.endpoint": hub.url,
+            "utils._http.time": SimpleNamespace(**{**vars(time), "sleep": lambda seconds: None}),
+        }.items():
+            monkeypatch.setattr(f"huggingface_hub.{name}", value)
+        monkeypatch.setattr("transformers.utils.hub._hf_api", None)
+        monkeypatch.chdir(tmp_path)
+        yield hub
+        _open_once.cache_clear()
 
 
 @pytest.fixture

@@ -134,3 +134,12 @@ def run_python(code, *arguments, cwd=None, **environment):
     done = subprocess.run(command, cwd=cwd, env=environment, stdin=subprocess.DEVNULL, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
     return done.stdout
+
+
+def snippet(repository, revision="main"):
+    """The first Python block of a published card."""
+    return repository.files(revision)["README.md"].decode().partition("```python\n")[2].partition("```")[0]
+
+
+def contents_of(folder):
+    return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}

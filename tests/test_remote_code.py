@@ -6,7 +6,6 @@ import sys
 
 import pytest
 from helpers import DOCUMENTS, make_model, rounded, run_python
-from loopback_hub import COMMIT
 
 from colmlm_hf import KnowledgeBase
 
@@ -48,7 +47,10 @@ def test_a_stranger_gets_the_same_cited_answer(tmp_path, saved, hub):
     out = model.generate(**tokenizer("It costs", return_tensors="pt"), **options)
     assert out.lookups[0][0].sentence
     for arguments in [("colmlm-v0.1", "kb", "again"), ("org/again", "org/kb", "third")]:
-        result, refusal = map(json.loads, run_python(STRANGER, *arguments, cwd=tmp_path, **hub).splitlines())
+        if arguments[0] == "org/again":
+            hub.add("org/again", tmp_path / "again")
+            kb.push_to_hub("org/kb", model="org/again")
+        result, refusal = map(json.loads, run_python(STRANGER, *arguments).splitlines())
         assert rounded(result) == rounded([out.sequences.tolist(), out.lookups, model.ask(["Who?"], kb)])
         assert refusal.endswith("Install colmlm-hf.")
 
@@ -88,8 +90,10 @@ print(type(mine.load_model()[0]).__module__)
 
 
 def test_the_package_takes_a_remote_model_and_never_writes_to_a_hub_base(tmp_path, saved, hub):
-    printed = run_python(USER, cwd=tmp_path, **hub).split()
-    assert printed == ["0", "1907", "org/colmlm-v0.1", COMMIT, "colmlm_hf.modeling.model"]
+    commit = saved[0].push_to_hub("org/colmlm-v0.1").commit
+    saved[2].push_to_hub("org/kb", model="org/colmlm-v0.1")
+    printed = run_python(USER).split()
+    assert printed == ["0", "1907", "org/colmlm-v0.1", commit, "colmlm_hf.modeling.model"]
 
 
 def test_remote_code_imports_only_what_a_stranger_has(tmp_path, saved):

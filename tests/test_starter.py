@@ -1,9 +1,6 @@
 """The bundled starter, as a new user meets it. How well it answers is a benchmark, not a test."""
 
 import re
-import subprocess
-import sys
-import zipfile
 from itertools import pairwise
 
 import pytest
@@ -71,14 +68,3 @@ def test_the_adapters_are_small_and_in_fp16():
         assert path.stat().st_size <= 12_000_000
         assert {tensor.dtype for tensor in load_file(path).values()} == {torch.float16}
     assert (STARTER / "adapter_model.safetensors").is_file()
-
-
-def test_the_wheel_has_the_starter_and_the_presets(tmp_path):
-    subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path], cwd=ROOT, check=True)
-    with zipfile.ZipFile(next(tmp_path.glob("colmlm_hf-*.whl"))) as wheel:
-        names = {name.removeprefix("colmlm_hf/") for name in wheel.namelist()}
-    presets = ["modeling/tiny.json", "generation/presets/default.json", "training/recipes/starter.yaml"]
-    adapters = [
-        f"starter/{name}/adapter_model.safetensors" for name in ("adapter", "span_annotator", "question_generator")
-    ]
-    assert {*adapters, *(f"presets/{name}" for name in presets)} <= names

@@ -273,7 +273,8 @@ print(Path("runs/tiny/model.safetensors").exists())
 
 def test_a_hub_corpus_is_streamed_or_cached_by_shard(tmp_path, hub):
     shards(tmp_path / "towns", towns(30), 3)
-    printed = run_python(FROM_THE_HUB, cwd=tmp_path, **hub, COLMLM_HOME=os.environ["COLMLM_HOME"]).splitlines()
+    hub.add("org/towns", tmp_path / "towns", "dataset")
+    printed = run_python(FROM_THE_HUB).splitlines()
     corpora = [line for line in printed if line.startswith("corpus")]
     assert len(corpora) == 3 and all("org/towns" in line and "and 60 pairs" in line for line in corpora)
     streamed, cached, again = (json.loads(line) for line in printed if line.startswith("["))
