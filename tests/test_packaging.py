@@ -53,7 +53,7 @@ def test_the_wheel_has_the_starter_the_presets_and_the_licence(wheel):
 @pytest.mark.starter
 @pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
 def test_the_demo_runs_outside_the_checkout(tmp_path, wheel, source):
-    requirement = wheel if source == "wheel" else f"colmlm-hf @ git+{ROOT.as_uri()}"
+    requirement = wheel if source == "wheel" else f"git+{ROOT.as_uri()}"
     options = ["--quiet", "--no-deps", "--no-build-isolation", "--no-index", "--target", tmp_path / "site"]
     call(sys.executable, "-m", "pip", "install", *options, requirement)
     steps = [json.loads(line) for line in run_python(DEMO, cwd=tmp_path, PYTHONPATH=tmp_path / "site").splitlines()]
