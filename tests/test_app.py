@@ -49,6 +49,21 @@ def test_each_visitors_changes_are_their_own(tmp_path, model, kb):
             visitors.add_files("two", [tmp_path / name])
 
 
+def test_as_a_space_visitors_change_a_hub_base_apart(hub, model, kb, monkeypatch):
+    model.push_to_hub("org/model")
+    kb.push_to_hub("org/index", model="org/model")
+    seen = []
+
+    def visit(blocks, **options):
+        visitors = next(one.fn.__self__.visitors for one in blocks.fns.values() if one.name == "count")
+        visitors.base_of("one").edit(1, "Port Ellery")
+        seen.extend(visitors.base_of(name).list_facts()[0].value for name in ("one", "two"))
+
+    monkeypatch.setattr(page.gr.Blocks, "launch", visit)
+    page.launch("org/index", separate_visitors=True)
+    assert seen == ["Port Ellery", "Marrowgate"]
+
+
 def test_the_command_listens_on_loopback_and_reports_to_nobody(tmp_path, colmlm, model, monkeypatch):
     launches = []
     monkeypatch.setattr(page.gr.Blocks, "launch", lambda blocks, **options: launches.append((blocks, options)))
