@@ -29,6 +29,7 @@ from colmlm_hf.corpus.biographies import RELATIONS, SYLLABLES, VALUES_PER_RELATI
 from colmlm_hf.evaluation.perplexity import perplexities
 from colmlm_hf.modeling.loading import load_model
 from colmlm_hf.pipeline.corpus_files import corpus_row, write_rows
+from colmlm_hf.training.checkpoints import step_of
 
 BATCH = 32  # documents
 PROBED = 500  # people of each group, with a probe for every relation
@@ -184,11 +185,8 @@ def main() -> None:
     results["people"] = {name: len(people) for name, people in groups.items()}
     for method in ("standard", "colmlm"):
         cost = train(work, method)
-        checkpoints = sorted((work / method).glob("checkpoint-*"), key=lambda path: int(path.name.partition("-")[2]))
-        on_the_way = {
-            int(folder.name.partition("-")[2]): measure(folder, groups, PROBED_ON_THE_WAY, in_full=False)
-            for folder in checkpoints
-        }
+        checkpoints = sorted((step_of(folder), folder) for folder in (work / method).glob("checkpoint-*"))
+        on_the_way = {step: measure(folder, groups, PROBED_ON_THE_WAY, in_full=False) for step, folder in checkpoints}
         results[method] = {**cost, **measure(work / method, groups, PROBED, in_full=True), "by_step": on_the_way}
     (work / "results.json").write_text(json.dumps(results, indent=1) + "\n", encoding="utf-8")
     plot(results, work / "biographies.png")

@@ -127,13 +127,16 @@ def write_lines(path, rows):
     return path
 
 
+def call(*command, **options):
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-4000:]
+    return done.stdout
+
+
 def run_python(code, *arguments, cwd=None, **environment):
     """Run `code` in a new process, and return what it printed."""
-    command = [sys.executable, "-c", code, *map(str, arguments)]
     environment = {**os.environ, **{name: str(value) for name, value in environment.items()}}
-    done = subprocess.run(command, cwd=cwd, env=environment, stdin=subprocess.DEVNULL, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr[-3000:]
-    return done.stdout
+    return call(sys.executable, "-c", code, *arguments, cwd=cwd, env=environment, stdin=subprocess.DEVNULL)
 
 
 def snippet(repository, revision="main"):

@@ -8,7 +8,7 @@ from helpers import make_model
 
 from colmlm_hf import KnowledgeBase
 from colmlm_hf.errors import CoLMLMError
-from colmlm_hf.knowledge import backend, downloaded
+from colmlm_hf.knowledge import backend
 from colmlm_hf.knowledge.downloaded import PUBLISHED
 
 
@@ -52,9 +52,7 @@ def test_a_plainly_uploaded_folder_is_checked_by_its_own_records(files, faiss_re
 
 def test_each_download_is_read_once_and_again_if_it_changes(files, monkeypatch):
     read, real = [], hashlib.file_digest
-    monkeypatch.setattr(
-        downloaded.hashlib, "file_digest", lambda file, kind: read.append(file.name) or real(file, kind)
-    )
+    monkeypatch.setattr(hashlib, "file_digest", lambda file, kind: read.append(file.name) or real(file, kind))
     folder = KnowledgeBase.from_pretrained("org/index").folder
     assert len(read) == len(set(read)) == len(json.loads(files[PUBLISHED])["files"])
     read.clear()

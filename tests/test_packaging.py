@@ -2,14 +2,13 @@
 
 import json
 import os
-import subprocess
 import sys
 import tomllib
 import zipfile
 from pathlib import Path
 
 import pytest
-from helpers import ROOT, run_python, snippet
+from helpers import ROOT, call, run_python, snippet
 from huggingface_hub import snapshot_download
 
 from colmlm_hf.modeling import versions
@@ -23,12 +22,6 @@ assert colmlm_hf.__file__.startswith(os.environ["PYTHONPATH"]) and find_preset("
 assert shipped("hub_cards/notebook.ipynb").is_file()
 main(["demo", "--json"])
 """
-
-
-def call(*command, **options):
-    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
-    assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-4000:]
-    return done.stdout
 
 
 @pytest.fixture(scope="module")

@@ -5,7 +5,8 @@ import pytest
 from helpers import DOCUMENTS, make_model, rounded, row, stored_keys
 
 from colmlm_hf import KnowledgeBase
-from colmlm_hf.knowledge import files, rows
+from colmlm_hf.hub.checksums import checksum
+from colmlm_hf.knowledge import rows
 
 
 @pytest.fixture
@@ -86,7 +87,7 @@ def test_respan_finds_spans_anew_around_the_edits(kb):
 def test_changes_to_a_read_only_base_go_to_a_layer(tmp_path, kb, model, caplog):
     kb.compact()
     kb.folder.chmod(0o555)
-    sums = {path: files.checksum(path) for path in kb.folder.rglob("*") if path.is_file()}
+    sums = {path: checksum(path) for path in kb.folder.rglob("*") if path.is_file()}
     base, other = (KnowledgeBase.from_pretrained(kb.folder, model=model) for _ in range(2))
     other.search("Who?")
     base.edit(1, "Port Ellery")
@@ -102,7 +103,7 @@ def test_changes_to_a_read_only_base_go_to_a_layer(tmp_path, kb, model, caplog):
     base.save_pretrained(tmp_path / "flat")
     flat = KnowledgeBase.from_pretrained(tmp_path / "flat")
     assert flat.list_facts() == base.list_facts() and flat.audit("Marrowgate") == []
-    assert sums == {path: files.checksum(path) for path in kb.folder.rglob("*") if path.is_file()}
+    assert sums == {path: checksum(path) for path in kb.folder.rglob("*") if path.is_file()}
 
 
 def test_a_layer_refuses_a_base_that_has_changed_under_it(tmp_path, kb, model):

@@ -97,8 +97,8 @@ def free_port():
         return free.getsockname()[1]
 
 
-def launcher(config, port=None):
+def launcher(config):
     """`accelerate launch` with one of the shipped configurations, on two processes of this machine."""
     options = flags_of(config_file=ROOT / f"training/accelerate/{config}.yaml", num_processes=2)
-    options += flags_of(main_process_ip="127.0.0.1", main_process_port=port or free_port())
+    options += flags_of(main_process_ip="127.0.0.1", main_process_port=free_port())
     return [sys.executable, "-m", "accelerate.commands.launch", *options]

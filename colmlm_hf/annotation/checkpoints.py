@@ -9,8 +9,8 @@ from typing import Any
 
 from colmlm_hf.annotation.annotator import Annotator
 from colmlm_hf.errors import CoLMLMError
+from colmlm_hf.hub.checksums import checksum
 from colmlm_hf.hub.download import download, explain_failure, is_hub_id
-from colmlm_hf.knowledge.files import checksum
 from colmlm_hf.resources import STARTER
 
 SETTINGS, FORMAT_VERSION = "colmlm_annotator.json", 1

@@ -16,7 +16,7 @@ from colmlm_hf.corpus.encoding import Encoder, Passage
 from colmlm_hf.corpus.markup import visible_ids
 from colmlm_hf.errors import CoLMLMError
 from colmlm_hf.modeling.losses import next_tokens, token_scores
-from colmlm_hf.modeling.packing import IGNORED, attention_mask, pack
+from colmlm_hf.modeling.packing import IGNORED, masked_inputs, pack
 from colmlm_hf.modeling.states import batches
 
 _CHARACTERS_AT_ONCE = 200_000
@@ -36,13 +36,7 @@ def _add(sums: _Sums, model: Any, passages: Sequence[Passage]) -> _Sums:
     for indices in batches(passages, model.device):
         batch = {name: part.to(model.device) for name, part in pack([passages[index] for index in indices]).items()}
         targets = next_tokens(batch["labels"])
-        losses = model(
-            input_ids=batch["input_ids"],
-            position_ids=batch["position_ids"],
-            attention_mask=attention_mask(batch["reach"], model.dtype),
-            use_cache=False,
-            scorer=partial(token_scores, targets=targets),
-        ).scores[:, 0]
+        losses = model(**masked_inputs(batch, model.dtype), scorer=partial(token_scores, targets=targets)).scores[:, 0]
         is_fact = targets[targets != IGNORED] == model.config.fact_token_id
         parts = losses[~is_fact].sum().item(), losses[is_fact].sum().item(), int((~is_fact).sum())
         sums = _Sums._make(total + part for total, part in zip(sums, parts, strict=True))

@@ -15,6 +15,7 @@ from huggingface_hub.errors import RepositoryNotFoundError, RevisionNotFoundErro
 from huggingface_hub.utils import validate_repo_id
 
 from colmlm_hf.errors import CoLMLMError
+from colmlm_hf.hub.checksums import checksum
 from colmlm_hf.hub.download import REPO_ID, hub_fault
 
 logger = logging.getLogger(__name__)
@@ -58,13 +59,6 @@ class Upload:
     history_holds_removed_text: bool = False  # of a knowledge base
 
 
-def sha256_of(content: Path | bytes) -> str:
-    if isinstance(content, bytes):
-        return hashlib.sha256(content).hexdigest()
-    with content.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
 def size_of(content: Path | bytes) -> int:
     return len(content) if isinstance(content, bytes) else content.stat().st_size
 
@@ -73,7 +67,7 @@ def _is_same(content: Path | bytes, remote: Any) -> bool:
     if remote is None or remote.size != size_of(content):
         return False
     if remote.lfs:
-        return remote.lfs.sha256 == sha256_of(content)
+        return remote.lfs.sha256 == checksum(content)
     data = content if isinstance(content, bytes) else content.read_bytes()
     return remote.blob_id == hashlib.sha1(b"blob %d\0%b" % (len(data), data), usedforsecurity=False).hexdigest()
 

@@ -14,8 +14,9 @@ from huggingface_hub import hf_hub_download
 
 from colmlm_hf.errors import CoLMLMError
 from colmlm_hf.hub.cards import card
+from colmlm_hf.hub.checksums import checksum
 from colmlm_hf.hub.download import explain_failure, is_hub_id
-from colmlm_hf.hub.upload import PushOptions, Repo, Upload, sha256_of, size_of
+from colmlm_hf.hub.upload import PushOptions, Repo, Upload, size_of
 from colmlm_hf.knowledge import compaction, upkeep
 from colmlm_hf.knowledge.downloaded import FETCHED, PUBLISHED, is_local_annotator
 from colmlm_hf.knowledge.manifest import FORMAT_VERSION, MANIFEST, SEGMENTS, STORE, Manifest
@@ -116,7 +117,7 @@ def _push(base: KnowledgeBaseReader, repo: Repo, manifest: Manifest, squash: Any
             logger.warning(f"Older revisions of {repo.id} still hold text that has since been erased or replaced.")
         squashing = not repo.options.dry_run and (history and squash() if callable(squash) else bool(squash))
         files = _files(base, manifest)
-        sums = {name: [size_of(content), sha256_of(content)] for name, content in sorted(files.items())}
+        sums = {name: [size_of(content), checksum(content)] for name, content in sorted(files.items())}
 
         def published(history: bool) -> dict[str, bytes]:
             record = {"format_version": FORMAT_VERSION, "documents": documents, "history_holds_removed_text": history}

@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 
 from colmlm_hf.errors import CoLMLMError
+from colmlm_hf.hub.checksums import checksum
 from colmlm_hf.knowledge import kinds
 from colmlm_hf.knowledge.backend import load_faiss
 from colmlm_hf.knowledge.codec import Codec
-from colmlm_hf.knowledge.files import checksum, flush, write_index
+from colmlm_hf.knowledge.files import flush, write_index
 from colmlm_hf.knowledge.manifest import SEGMENTS
 from colmlm_hf.knowledge.segments import EXACT, SegmentRow
 from colmlm_hf.knowledge.store import FULL_DISK, Store

@@ -1,6 +1,5 @@
 """A base from the Hub is someone else's data: what is fetched of it, and the checks before any of it is used."""
 
-import hashlib
 import json
 import sqlite3
 from contextlib import suppress
@@ -8,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from colmlm_hf.errors import CoLMLMError
+from colmlm_hf.hub.checksums import checksum
 from colmlm_hf.hub.download import is_hub_id
 from colmlm_hf.knowledge.manifest import ADAPTER, MANIFEST, SEGMENTS, STORE, Manifest, inside
 from colmlm_hf.knowledge.rows import digest
@@ -92,8 +92,7 @@ def check_download(folder: Path, name: Any) -> Manifest:
     def compare(files: dict[Path, Any]) -> None:
         for path, (size, sha256) in files.items():
             if path.is_file() and size in (None, path.stat().st_size) and path not in hashes:
-                with path.open("rb") as file:
-                    hashes[path] = hashlib.file_digest(file, "sha256").hexdigest()
+                hashes[path] = checksum(path)
             if len(sha256) < 16 or not hashes.get(path, "").startswith(sha256):
                 raise CoLMLMError(f"{path.name} of the base {name} is missing or damaged. {remedy}")
 

@@ -1,6 +1,5 @@
 """Writing a base's files so that a crash leaves each whole or absent."""
 
-import hashlib
 import os
 import shutil
 from pathlib import Path
@@ -66,8 +65,3 @@ def remove(path: Path) -> None:
         shutil.rmtree(path)
     else:
         path.unlink(missing_ok=True)
-
-
-def checksum(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from colmlm_hf.errors import CoLMLMError
+from colmlm_hf.hub.checksums import checksum
 from colmlm_hf.knowledge import compaction, copying, files, kinds
 from colmlm_hf.knowledge.building import trained_index
 from colmlm_hf.knowledge.codec import Codec
@@ -102,7 +103,7 @@ def quantize(writer: Writer, like: KnowledgeBaseReader | None = None, progress: 
     # Named by its contents, so that bases which share a quantizer can tell.
     folder = copying.reserve(copying.staging(writer))
     files.write_index(quantizer, folder / "quantizer")
-    name = like.manifest.quantizer if like else f"quantizer-{files.checksum(folder / 'quantizer')[:16]}.faiss"
+    name = like.manifest.quantizer if like else f"quantizer-{checksum(folder / 'quantizer')[:16]}.faiss"
     (folder / "quantizer").rename(folder / str(name))
     with copying.staged(writer, replace(manifest, id=uuid.uuid4().hex, quantizer=name), folder) as draft:
         set_factory(draft, "auto")

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from colmlm_hf.errors import CoLMLMError
+from colmlm_hf.hub.checksums import checksum
 from colmlm_hf.knowledge import compaction
-from colmlm_hf.knowledge.files import checksum
 from colmlm_hf.knowledge.manifest import TOKENIZER
 from colmlm_hf.knowledge.records import Record
 from colmlm_hf.knowledge.rows import StoredDocument, StoredFact, digest, read_document

@@ -2,6 +2,7 @@
 
 import heapq
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -64,6 +65,12 @@ def pack(passages: Sequence[Passage]) -> dict[str, Tensor]:
         batch[name] = batch[name].unflatten(0, (count, width))
     batch["reach"] -= width * torch.arange(count)[:, None, None]
     return batch
+
+
+def masked_inputs(batch: dict[str, Tensor], dtype: torch.dtype) -> dict[str, Any]:
+    """The arguments of a forward pass over `pack`'s rows."""
+    rows = {name: batch[name] for name in ("input_ids", "position_ids")}
+    return {**rows, "attention_mask": attention_mask(batch["reach"], dtype), "use_cache": False}
 
 
 def attention_mask(reach: Tensor, dtype: torch.dtype) -> Tensor:

@@ -11,7 +11,7 @@ from colmlm_hf.corpus.documents import check_text
 from colmlm_hf.corpus.encoding import Encoder, Passage
 from colmlm_hf.generation.prompts import check_length
 from colmlm_hf.modeling.keys import KeyRecipe, distinct_tokens
-from colmlm_hf.modeling.packing import attention_mask, pack
+from colmlm_hf.modeling.packing import masked_inputs, pack
 
 # On a CPU, larger batches leave the processor's cache and get slower.
 _CPU_TOKENS, _GPU_TOKENS = 1024, 16384
@@ -44,12 +44,7 @@ def read_states(
         for indices in batches(passages, model.device):
             chosen = [passages[index] for index in indices]
             batch = {name: tensor.to(model.device) for name, tensor in pack(chosen).items()}
-            states = model.model(
-                input_ids=batch["input_ids"],
-                position_ids=batch["position_ids"],
-                attention_mask=attention_mask(batch["reach"], model.dtype),
-                use_cache=False,
-            ).last_hidden_state.flatten(0, 1)
+            states = model.model(**masked_inputs(batch, model.dtype)).last_hidden_state.flatten(0, 1)
             found = states[batch["keys"]].split([len(passage.keys) for passage in chosen])
             keys.update(zip(indices, found, strict=True))
             found = states[batch["late_keys"]].split([len(passage.branches) for passage in chosen])

@@ -15,7 +15,7 @@ from filelock import FileLock, Timeout
 from colmlm_hf.annotation.annotator import Outcome
 from colmlm_hf.corpus.documents import INCOMPLETE, Document, Fact
 from colmlm_hf.errors import CoLMLMError
-from colmlm_hf.knowledge.files import checksum
+from colmlm_hf.hub.checksums import checksum
 
 _VERSION = 1  # part of every key, so that another release does the work again and never misreads it
 _TABLES = """

@@ -16,7 +16,7 @@ from colmlm_hf.errors import CoLMLMError
 from colmlm_hf.training.arguments import CoLMLMTrainingArguments
 from colmlm_hf.training.collator import collate
 from colmlm_hf.training.corpora import Order
-from colmlm_hf.training.mixture import Mixture
+from colmlm_hf.training.mixture import Draw, Mixture
 
 FORMAT_VERSION = 1
 _PREFETCHED = 32  # batches; enough to outlast the tokenizing of a stream's round
@@ -26,12 +26,11 @@ class _Batches(IterableDataset):
     """(batch, position) from the feed's on. Ranks take turns on a mapped mixture's rows; a stream's are their own."""
 
     def __init__(self, feed: "Feed", step: int) -> None:
-        self.mixture, self.position, self.order = mixture, position, order = feed.mixture, feed.position, feed.order
-        args = feed.args
+        self.mixture, self.position, self.order, args = feed.mixture, feed.position, feed.order, feed.args
         self.size = args.per_device_train_batch_size
-        self.turn, self.turns = (0, 1) if mixture.streamed else (order.rank, order.ranks)
+        self.turn, self.turns = (0, 1) if self.mixture.streamed else (self.order.rank, self.order.ranks)
         rows_per_step = args.gradient_accumulation_steps * self.size * self.turns  # earlier steps may have had others
-        self.cooldown_row = position["rows"] + (args.cooldown_step - step) * rows_per_step
+        self.cooldown_row = self.position["rows"] + (args.cooldown_step - step) * rows_per_step
 
     def __iter__(self) -> Iterator[Any]:
         worker = get_worker_info()
@@ -75,13 +74,17 @@ class Feed:
         self._batches: Any = None
 
     @cached_property
+    def first_round(self) -> list[list[Draw]]:
+        return self.mixture.first_round(self.order)
+
+    @cached_property
     def rows_per_epoch(self) -> int:
         """Those that hold as many tokens as the mapped corpora do: exact for one round, and in proportion beyond."""
         mixture = self.mixture
         sizes = [corpus.size for corpus, weight in zip(mixture.corpora, mixture.weights, strict=True) if weight]
         if not mixture.packing:
             return sum(size.pieces for size in sizes)
-        rows = mixture.first_round(self.order)
+        rows = self.first_round
         packed = sum(draw.length for row in rows for draw in row)
         return math.ceil(len(rows) * sum(size.tokens for size in sizes) / packed)
 

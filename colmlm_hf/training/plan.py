@@ -11,7 +11,7 @@ from colmlm_hf.training.feed import Feed
 
 def _per_row(feed: Feed) -> Size:
     """Means, from the first round's filling and each corpus's own density of facts."""
-    rows = feed.mixture.first_round(feed.order)
+    rows = feed.first_round
     sums = [0.0] * len(Size._fields)
     for draw in (draw for row in rows for draw in row):
         size = feed.mixture.corpora[draw.corpus].size

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -124,10 +125,9 @@ class CoLMLMTrainer(PushingTrainer, ResumingTrainer):
             self.control.should_training_stop = True
             return [], None
         self._figures.began = time.perf_counter()
-        batches, targets = super().get_batch_samples(epoch_iterator, num_batches, device)
-        if batches := [self._prepare_inputs(batch) for batch in batches]:
+        if batches := [self._prepare_inputs(batch) for batch in islice(epoch_iterator, num_batches)]:
             self._figures.step = Step(batches, self.args, self._config.fact_token_id)
-        return batches, targets
+        return batches, None  # the step counts its own targets, after sampling them
 
     def training_step(self, model: Any, inputs: dict[str, Any], num_items_in_batch: Any = None) -> Tensor:
         with grouped_attention(self._config):

@@ -173,23 +173,24 @@ def find_sources(inputs: Any, options: ReadOptions = NO_OPTIONS, exclude: Sequen
     return found
 
 
+def _every_source(inputs: Any, options: ReadOptions) -> list[Source]:
+    found = find_sources(inputs, options)
+    if found.problems:
+        raise CoLMLMError(found.problems[0])
+    return found.sources
+
+
 def find_shards(inputs: Any, options: ReadOptions) -> list[Source]:
     """The parts that can be read independently: files, and the shards of data sets. The first problem is raised."""
     if is_data_set(inputs) and not isinstance(inputs, Mapping):
         return shards(inputs, ROWS_NAME, getattr(inputs, "_fingerprint", None), options)
-    found = find_sources(inputs, options)
-    if found.problems:
-        raise CoLMLMError(found.problems[0])
     return [
         shard
-        for source in found.sources
+        for source in _every_source(inputs, options)
         for shard in (hub_shards(source.name, options) if (source.key or "").startswith(HUB_KEY) else [source])
     ]
 
 
 def read_documents(paths: Any, options: ReadOptions = NO_OPTIONS) -> list[Document]:
     """All the documents at once. The first problem is raised."""
-    found = find_sources(paths, options)
-    if found.problems:
-        raise CoLMLMError(found.problems[0])
-    return [document for source in found.sources for document in source.documents()]
+    return [document for source in _every_source(paths, options) for document in source.documents()]
