@@ -26,7 +26,8 @@ from transformers import PreTrainedTokenizerFast
 
 from colmlm_hf import KnowledgeBase
 from colmlm_hf.corpus.biographies import RELATIONS, SYLLABLES, VALUES_PER_RELATION, Person, invent_people
-from colmlm_hf.evaluation.perplexity import perplexities
+from colmlm_hf.evaluation.perplexity import document_losses, perplexities
+from colmlm_hf.evaluation.system import System
 from colmlm_hf.modeling.loading import load_model
 from colmlm_hf.pipeline.corpus_files import corpus_row, write_rows
 from colmlm_hf.training.checkpoints import step_of
@@ -166,7 +167,8 @@ def measure(folder: Path, groups: dict[str, list[Person]], probed: int, in_full:
             figures["with_base"] = completed(model, tokenizer, probes, knowledge_base=kb)
             figures["misled"] = chosen(model, tokenizer, probes, misled=True)
         if in_full:
-            figures |= perplexities(model, tokenizer, [person.unseen for person in people[:probed]], kb)
+            system = System(model, tokenizer) if kb is None else System(model, tokenizer).with_base(kb)
+            figures |= perplexities(document_losses(system, [person.unseen for person in people[:probed]]))
         results[name] = {**figures, "probes": len(probes), "parameters": model.num_parameters()}
     return results
 

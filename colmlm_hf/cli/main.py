@@ -10,6 +10,7 @@ from colmlm_hf.cli import (
     answering,
     care,
     demo,
+    evaluating,
     forgetting,
     indexing,
     kb,
@@ -34,12 +35,14 @@ for command in (
     answering.generate,
     forgetting.forget,
     annotating.annotate,
+    evaluating.report,
     models.export,
     publishing.push,
     page.app,
     models.env,
 ):
     app.command()(command)
+app.command("eval")(evaluating.eval_command)
 app.command(add_help_option=False, context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(
     training.train
 )

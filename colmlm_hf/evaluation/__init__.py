@@ -1,1 +1,1 @@
-"""Measuring models."""
+"""The paper's measurements. Start at `tasks.py`."""

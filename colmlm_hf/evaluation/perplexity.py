@@ -1,115 +1,80 @@
-"""The three perplexities of the paper's appendix A.6, over the same tokens for every system.
+"""The perplexities of the paper's appendix A.6, over the same tokens for every system.
 
 Those tokens are the plain text's: the title and the end of the document count, the first token does not.
+
+- `plain` has no blocks and no control tokens, and is all that a plain or Standard model gets.
+- `static` has each fact's own answer in its block.
+- `dynamic` has the top hit there, whatever its score.
+- `dynamic_normalised` adds the loss of emitting each <FACT>, without counting it as a token.
+- `dynamic_thresholded` leaves out the block of a miss, as decoding does.
 """
 
-import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from functools import partial
-from typing import Any, NamedTuple
 
-import torch
-
-from colmlm_hf.corpus.batches import in_batches
-from colmlm_hf.corpus.documents import Document, parse_document
-from colmlm_hf.corpus.encoding import Encoder, Passage
-from colmlm_hf.corpus.markup import visible_ids
+from colmlm_hf.corpus.documents import Document
 from colmlm_hf.errors import CoLMLMError
-from colmlm_hf.modeling.losses import next_tokens, token_scores
-from colmlm_hf.modeling.packing import IGNORED, masked_inputs, pack
-from colmlm_hf.modeling.states import batches
-
-_CHARACTERS_AT_ONCE = 200_000
-
-
-class _Sums(NamedTuple):
-    text_loss: float = 0.0
-    fact_loss: float = 0.0  # of emitting each <FACT>
-    tokens: int = 0
-
-    def perplexity(self, normalised: bool = False) -> float:
-        return math.exp((self.text_loss + self.fact_loss * normalised) / self.tokens)
+from colmlm_hf.evaluation import intervals, metrics
+from colmlm_hf.evaluation.corpora import CorpusTask, windows
+from colmlm_hf.evaluation.likelihood import Score, emptied, score
+from colmlm_hf.evaluation.options import LOOKUPS, Outcome
+from colmlm_hf.evaluation.runs import Result, Run
+from colmlm_hf.evaluation.system import System, brief
 
 
-@torch.no_grad()
-def _add(sums: _Sums, model: Any, passages: Sequence[Passage]) -> _Sums:
-    for indices in batches(passages, model.device):
-        batch = {name: part.to(model.device) for name, part in pack([passages[index] for index in indices]).items()}
-        targets = next_tokens(batch["labels"])
-        losses = model(**masked_inputs(batch, model.dtype), scorer=partial(token_scores, targets=targets)).scores[:, 0]
-        is_fact = targets[targets != IGNORED] == model.config.fact_token_id
-        parts = losses[~is_fact].sum().item(), losses[is_fact].sum().item(), int((~is_fact).sum())
-        sums = _Sums._make(total + part for total, part in zip(sums, parts, strict=True))
-    return sums
+def document_losses(
+    system: System, documents: Sequence[Document], max_length: int | None = None, mask_control: bool = False
+) -> list[Result]:
+    """For each document: its `tokens`, its summed loss under each variant, and the dynamic one's lookups."""
+    cut = [windows(system, document, max_length) for document in documents]
+
+    def scored(reader: System, openings: bool | None, mask: bool) -> list[list[Score]]:
+        passages = [one if openings is None else emptied(one, system, openings) for own in cut for one in own]
+        scores = iter(score(reader, passages, mask))
+        return [[next(scores) for _ in own] for own in cut]
+
+    variants = {"plain": scored(system.without_base(), False, True)}
+    if system.looks_up:
+        variants["static"] = scored(system.without_base(), None, mask_control)
+    if system.base is not None:
+        variants["dynamic"] = scored(system.at(-float("inf")), True, mask_control)
+        variants["dynamic_thresholded"] = scored(system, True, mask_control)
+    results = []
+    for index, document in enumerate(documents):
+        losses = {name: sum(one.loss for one in scores[index]) for name, scores in variants.items()}
+        result = {"id": document.id, "tokens": sum(one.tokens for one in variants["plain"][index]), "losses": losses}
+        if system.base is not None:
+            losses["dynamic_normalised"] = sum(one.loss + one.fact_loss for one in variants["dynamic"][index])
+            result["lookups"] = [brief(lookup) for one in variants["dynamic"][index] for lookup in one.lookups]
+        results.append(result)
+    return results
 
 
-def _stretches(passage: Passage, fact_end: int) -> list[Passage]:
-    """What lies between the values: each but the last ends in a <FACT>, and the values and </FACT> are left out."""
-    firsts = [0, *(passage.ids.index(fact_end, key) + 1 for key in passage.keys)]
-    ends = [*(key + 1 for key in passage.keys), len(passage.ids)]
-    return [Passage(passage.ids[a:b], passage.predicted[a:b]) for a, b in zip(firsts, ends, strict=True)]
+def perplexity_of(name: str, results: Sequence[Result]) -> float:
+    return metrics.perplexity([one["losses"][name] for one in results], [one["tokens"] for one in results])
 
 
-def _looked_up(model: Any, passages: Sequence[Passage], knowledge_base: Any) -> list[Passage]:
-    """The passages with the top hit in every block. A query has read the earlier hits, so they come one at a time."""
-    stretches = [_stretches(passage, model.config.fact_end_token_id) for passage in passages]
-    rebuilt = [parts[0] for parts in stretches]
-    for number in range(1, max(map(len, stretches))):
-        waiting = [index for index, parts in enumerate(stretches) if number < len(parts)]
-        rows = [torch.tensor(rebuilt[index].ids[-model.config.context_length :]) for index in waiting]
-        ids = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=-1)
-        found = model.lookup(ids, knowledge_base, attention_mask=ids >= 0, retrieval_threshold=-1.0)
-        for index, (_, value) in zip(waiting, found, strict=True):
-            rebuilt[index].extend(value or [model.config.fact_end_token_id], predicted=False)
-            rebuilt[index].ids += stretches[index][number].ids
-            rebuilt[index].predicted += stretches[index][number].predicted
-    return rebuilt
+def perplexities(results: Sequence[Result]) -> dict[str, float]:
+    tokens = sum(one["tokens"] for one in results)
+    return {**{name: perplexity_of(name, results) for name in results[0]["losses"]}, "tokens": tokens}
 
 
-def _plain(passage: Passage, control: Any) -> Passage:
-    ids = visible_ids(passage.ids, control)
-    given = passage.predicted.index(True)  # a later window's title
-    return Passage(ids, [False] * given + [True] * (len(ids) - given))
+class Perplexity(CorpusTask):
+    takes = CorpusTask.takes | LOOKUPS | {"mask_control_tokens"}
 
+    def settings(self, system: System) -> Result:
+        if system.lookup == "force":
+            raise CoLMLMError("Perplexity looks up at the marked spans, so --lookup force does not apply. Leave it out.")
+        return {**super().settings(system), "mask_control_tokens": bool(self.options.mask_control_tokens)}
 
-def perplexities(
-    model: Any, tokenizer: Any, rows: Iterable[Any], knowledge_base: Any = None, max_length: int = 4096
-) -> dict[str, float]:
-    """`rows` are corpus rows, whose spans say where lookups happen.
+    def run(self, system: System, run: Run) -> Outcome:
+        def work(documents: list[Document]) -> list[Result]:
+            documents = self.annotated(system, documents, run.settings)
+            return document_losses(system, documents, run.settings["max_length"], run.settings["mask_control_tokens"])
 
-    `static` has each fact's own answer in its block. With a base, `dynamic` has the top hit there whatever its score,
-    and `dynamic_normalised` adds the loss of emitting each <FACT> without counting it as a token. `plain` has no
-    blocks, and is all that a Standard model gets.
-    """
-    control, has_blocks = model.config.control_ids, model.config.method != "standard"
-    if knowledge_base is not None and not has_blocks:
-        raise CoLMLMError("A Standard baseline looks nothing up. Leave the knowledge base out.")
-    encoder = Encoder(tokenizer, control, min(max_length, model.config.context_length))
-    documents: Iterable[Document] = (parse_document(row, f"Row {number}") for number, row in enumerate(rows, 1))
-    plain = static = dynamic = _Sums()
-    for some in in_batches(documents, lambda document: len(document.text), _CHARACTERS_AT_ONCE):
-        # Every system gets the windows that the blocks need, so that a token has the same text before it.
-        passages = [
-            passage
-            for one in some
-            for passage in encoder.document(
-                one, [fact.answer or one.text[fact.start : fact.end] for fact in one.facts or ()], eos=True
-            )
-        ]
-        for passage in passages:
-            if passage.keys[:1] == [0]:  # the token after that block is the plain text's first, which is not scored
-                text = (n for n, token in enumerate(passage.ids) if passage.predicted[n] and token != control.fact)
-                passage.predicted[next(text)] = False
-        plain = _add(plain, model, [_plain(passage, control) for passage in passages])
-        if has_blocks:
-            static = _add(static, model, passages)
-        if knowledge_base is not None:
-            dynamic = _add(dynamic, model, _looked_up(model, passages, knowledge_base))
-    if not plain.tokens:
-        raise CoLMLMError("There is no text to score. Give rows with some.")
-    figures = {"tokens": plain.tokens, "plain": plain.perplexity()}
-    if has_blocks:
-        figures["static"] = static.perplexity()
-    if knowledge_base is not None:
-        figures |= {"dynamic": dynamic.perplexity(), "dynamic_normalised": dynamic.perplexity(normalised=True)}
-    return figures
+        results = run.map("documents", self.data.examples, work, self.options.batch_size, lambda one: len(one.text))
+        figures = perplexities(results)
+        if system.base is not None and (scores := [one["score"] for own in results for one in own["lookups"]]):
+            figures["over_threshold"] = sum(one >= system.threshold for one in scores) / len(scores)
+        ranges = {name: intervals.by_bootstrap(partial(perplexity_of, name), results) for name in results[0]["losses"]}
+        return Outcome(len(results), figures, ranges, results)

@@ -1,6 +1,6 @@
 """The engine: the only code that runs the model during decoding, and the only code that touches its cache."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -25,6 +25,10 @@ class _RowCache(Cache):
     def update(self, keys: Tensor, values: Tensor, layer_idx: int, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
         return self._store((layer_idx, "keys"), keys), self._store((layer_idx, "values"), values)
 
+    def copy(self, source: int, target: int, length: int) -> None:
+        for buffer in self._buffers.values():
+            buffer[target, :, :length] = buffer[source, :, :length]
+
     def _store(self, name: tuple[int, str], states: Tensor) -> Tensor:
         buffer = self._buffers.get(name)
         if buffer is None or buffer.shape[2] < self._end:
@@ -47,16 +51,24 @@ class TorchEngine:
 
     def extend(self, streams: Mapping[int, Sequence[int]]) -> Tensor:
         """Read what is new in each row's stream; returns the final states of their last tokens [rows, hidden]."""
+        last = {row: states[-1] for row, states in self.read(streams)}
+        return torch.stack([last[row] for row in streams])
+
+    def read(self, streams: Mapping[int, Sequence[int]]) -> Iterator[tuple[int, Tensor]]:
+        """As `extend`, but yields a row and all its new states [tokens, hidden], for each piece that is read."""
         if not self._use_cache:
             for row in streams:
                 self.drop(row)
-        last = {}
         while rows := [row for row in sorted(streams) if self._lengths[row] < len(streams[row])]:
             pieces = [list(streams[row][self._lengths[row] :][:_MAX_WIDTH]) for row in rows]
             for row, piece, states in zip(rows, pieces, self._forward(rows, pieces), strict=True):
                 self._lengths[row] += len(piece)
-                last[row] = states[len(piece) - 1]
-        return torch.stack([last[row] for row in streams])
+                yield row, states[: len(piece)]
+
+    def fork(self, source: int, target: int, length: int) -> None:
+        """Row `target` has now read the first `length` tokens of row `source`."""
+        self._cache.copy(source, target, length)
+        self._lengths[target] = length
 
     def logits(self, states: Tensor) -> Tensor:
         return self._model.lm_head(states).float()
@@ -77,7 +89,7 @@ class TorchEngine:
         self._cache.aim(torch.tensor(rows, device=device), positions, end)
         return self._model.model(
             input_ids=torch.tensor([piece + [0] * (width - len(piece)) for piece in pieces], device=device),
-            position_ids=positions.clamp_max(self._model.config.context_length - 1),
+            position_ids=positions.clamp_max(self._model.model.config.max_position_embeddings - 1),
             attention_mask=torch.zeros_like(future, dtype=dtype).masked_fill_(future, torch.finfo(dtype).min),
             cache=self._cache,
             use_cache=True,

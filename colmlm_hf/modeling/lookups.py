@@ -34,14 +34,14 @@ _POSITIONAL = (
 )
 
 
-def _prepare(model: Any, knowledge_base: Any, threshold: float | None) -> tuple[Any, KnowledgeBaseReader, float]:
+def prepare(model: Any, knowledge_base: Any, threshold: float | None) -> tuple[Any, KnowledgeBaseReader, float]:
     base = as_base(knowledge_base)
     base._check_not_empty()
     model = model_for(model, base)
     return model, base, default_threshold(model, base) if threshold is None else check_threshold(threshold)
 
 
-def _method(model: Any, base: KnowledgeBaseReader, threshold: float) -> ContinuousQuery:
+def method_of(model: Any, base: KnowledgeBaseReader, threshold: float) -> ContinuousQuery:
     return ContinuousQuery(model.config, base, partial(make_queries, model, base.tokenizer, recipe_of(base)), threshold)
 
 
@@ -72,9 +72,9 @@ class LookupMixin(GenerationMixin):
                     kwargs["tokenizer"] = as_base(knowledge_base).tokenizer
                 return generate_without_lookups(self, super().generate, options, kwargs)
             options.refuse_unsupported()
-            model, base, threshold = _prepare(self, knowledge_base, options["retrieval_threshold"])
+            model, base, threshold = prepare(self, knowledge_base, options["retrieval_threshold"])
             stock = partial(GenerationMixin.generate, model)
-            return generate_with_lookups(model, stock, _method(model, base, threshold), options, kwargs)
+            return generate_with_lookups(model, stock, method_of(model, base, threshold), options, kwargs)
         except BaseException:
             if options["streamer"] is not None:
                 options["streamer"].end()  # or its reader, in another thread, would wait for ever
@@ -88,7 +88,7 @@ class LookupMixin(GenerationMixin):
         """
         if isinstance(questions, str):
             return self.ask([questions], knowledge_base, retrieval_threshold)[0]
-        model, base, threshold = _prepare(self, knowledge_base, retrieval_threshold)
+        model, base, threshold = prepare(self, knowledge_base, retrieval_threshold)
         questions = list(questions)
         if not questions:
             return []
@@ -110,10 +110,10 @@ class LookupMixin(GenerationMixin):
 
         Returns, by row, the lookup and the ids to append: the value and `</FACT>`, or none after a miss.
         """
-        model, base, threshold = _prepare(self, knowledge_base, retrieval_threshold)
+        model, base, threshold = prepare(self, knowledge_base, retrieval_threshold)
         control = model.config.control_ids
         rows = unpadded(input_ids, attention_mask, model.config.context_length + 1)
         if any(ids[-1] != control.fact for ids in rows):
             raise CoLMLMError("A lookup is made at <FACT>. End each row with that token.")
         states, _ = read_states(model, [Passage.prompt(ids) for ids in rows])
-        return _method(model, base, threshold).retrieve(states, [visible_ids(ids, control) for ids in rows])
+        return method_of(model, base, threshold).retrieve(states, [visible_ids(ids, control) for ids in rows])

@@ -53,7 +53,7 @@ def resolve_url(base_url: str | None) -> str:
     except ValueError:
         valid = False
     if not valid:
-        raise CoLMLMError("The seed endpoint is not an HTTP URL. Give one such as http://localhost:8000/v1.")
+        raise CoLMLMError("The endpoint is not an HTTP URL. Give one such as http://localhost:8000/v1.")
     return url
 
 
@@ -67,7 +67,7 @@ def _openai() -> ModuleType:
     try:
         import openai
     except ImportError:
-        raise CoLMLMError('The seed annotator needs the openai client: pip install "colmlm-hf[annotate]"') from None
+        raise CoLMLMError('An endpoint needs the openai client: pip install "colmlm-hf[annotate]"') from None
     return openai
 
 

@@ -90,13 +90,17 @@ def hub_shards(repo_id: str, options: ReadOptions) -> list[Source]:
     return shards(data, repo_id, f"{builder.cache_dir} {split}", options)  # that folder is named after the commit
 
 
+def hub_rows(repo_id: str, subset: str | None, split: str, revision: str | None = None) -> Iterator[Row]:
+    with _loading(repo_id) as datasets:
+        data = datasets.load_dataset(repo_id, name=subset, split=split, revision=revision, streaming=True)
+    yield from _rows(data, repo_id, f"{repo_id}, row")
+
+
 def hub_source(repo_id: str, options: ReadOptions) -> Source:
     split = options.split or "train"
 
     def documents() -> Iterator[Document]:
-        with _loading(repo_id) as datasets:
-            data = datasets.load_dataset(repo_id, name=options.subset, split=split, streaming=True)
-        for document in row_documents(_rows(data, repo_id, f"{repo_id}, row"), options):
+        for document in row_documents(hub_rows(repo_id, options.subset, split), options):
             yield with_source(document, repo_id)
 
     return Source(repo_id, None, f"{HUB_KEY}{repo_id}:{options.subset or ''}:{split}", False, False, documents)

@@ -191,6 +191,10 @@ def find_shards(inputs: Any, options: ReadOptions) -> list[Source]:
     ]
 
 
+def stream_documents(paths: Any, options: ReadOptions = NO_OPTIONS) -> Iterator[Document]:
+    return (document for source in _every_source(paths, options) for document in source.documents())
+
+
 def read_documents(paths: Any, options: ReadOptions = NO_OPTIONS) -> list[Document]:
     """All the documents at once. The first problem is raised."""
-    return [document for source in _every_source(paths, options) for document in source.documents()]
+    return list(stream_documents(paths, options))

@@ -14,7 +14,8 @@ from colmlm_hf.indexing.readers.source import ReadOptions
 from colmlm_hf.indexing.readers.text import lines, tidy
 
 
-def _rows(file: File, names: list[str]) -> Iterator[Row]:
+def item_rows(file: File, names: list[str]) -> Iterator[Row]:
+    """The rows of a table or of JSON, else the lines as strings. `names` are columns that mark a header."""
     format = format_named(file.suffix)
     if format in TABLES and format != "jsonl":
         yield from TABLES[format](file, names)
@@ -48,7 +49,7 @@ def _item(row: Row, names: list[str]) -> str:
 def read_items(path: Path, field: str, encoding: str | None = None) -> list[str]:
     """One item a line, or the `field` of each row of JSON or of a table."""
     file, names = File(path, ReadOptions(encoding=encoding)), list(dict.fromkeys([field, *ITEM]))
-    items = [_item(row, names) for row in _rows(file, names)]
+    items = [_item(row, names) for row in item_rows(file, names)]
     if not items:
         raise CoLMLMError(f"{file.name} is empty. Write one {field} on each line.")
     return items

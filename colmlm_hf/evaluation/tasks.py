@@ -1,0 +1,109 @@
+"""The tasks by name, and one call that checks them all and then runs each."""
+
+import importlib
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import fields
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from colmlm_hf import __version__
+from colmlm_hf.errors import CoLMLMError
+from colmlm_hf.evaluation.options import Options, Task
+from colmlm_hf.evaluation.runs import Progress, Result, Run, no_progress
+
+if TYPE_CHECKING:
+    from colmlm_hf.evaluation.system import System
+
+logger = logging.getLogger(__name__)
+
+# Imported on need, since each has libraries of its own.
+TASKS = {
+    "perplexity": "perplexity.Perplexity",
+    "triviaqa": "short_answers.ShortAnswers",
+    "popqa": "short_answers.ShortAnswers",
+    "trex": "short_answers.Completions",
+    "simpleqa": "simpleqa.SimpleQa",
+    "simpleqa-verified": "simpleqa.SimpleQa",
+    "factscore": "factscore.FactScore",
+    "nlu": "nlu.Nlu",
+    "tofu": "tofu.task.Tofu",
+    "deletion": "deletion.DeletionAudit",
+    "query-time": "query_time.QueryTime",
+}
+_FOR_ALL = {"data", "encoding", "limit", "seed", "batch_size", "preset"}
+
+
+def _kind(name: str) -> type[Task]:
+    if name not in TASKS:
+        raise CoLMLMError(f"There is no task {name!r}. Choose among: {', '.join(TASKS)}.")
+    module, _, kind = TASKS[name].rpartition(".")
+    return getattr(importlib.import_module(f"colmlm_hf.evaluation.{module}"), kind)
+
+
+def read_tasks(names: Sequence[str], options: Options) -> list[Task]:
+    kinds = {name: _kind(name) for name in names}
+    taken = _FOR_ALL.union(*(kind.takes for kind in kinds.values()))
+    for field in fields(options):
+        if field.name not in taken and getattr(options, field.name) is not None:
+            raise CoLMLMError(f"--{field.name.replace('_', '-')} does not apply to {', '.join(kinds)}. Leave it out.")
+    return [kind(name, options) for name, kind in kinds.items()]
+
+
+def equip(system: "System", base: Any, tasks: Sequence[Task]) -> "System":
+    """The system in the condition that the options ask for. A base is checked against the model even if it is off."""
+    options = tasks[0].options
+    if base is not None:
+        with_base = system.with_base(base, options.lookup or "auto", options.threshold)
+        system = with_base.without_base() if options.lookup == "off" else with_base
+    elif options.lookup in ("auto", "force"):
+        raise CoLMLMError(f"--lookup {options.lookup} has nothing to look up in. Give a Co-LMLM and its base with --kb.")
+    asking = [task.name for task in tasks if "lookup" in task.takes]
+    if system.base is None and asking:
+        if options.retrieval_threshold is not None or options.sweep:
+            raise CoLMLMError("Lookups are off, so no threshold applies. Give a base with --kb, and no --lookup off.")
+        if system.looks_up and options.lookup is None:
+            logger.warning(f"There is no --kb, so lookups are off in {', '.join(asking)}.")
+    return system
+
+
+def _settings(task: Task, system: "System", model: Result) -> Result:
+    base, about = system.base, None
+    if base is not None:
+        about = {"name": base._repo_id or base.folder.name, "facts": len(base), "nprobe": base._nprobe}
+        about["state"] = base._stamp()
+    return {
+        "task": task.name,
+        "model": model,
+        "base": about,
+        "lookup": system.lookup,
+        "threshold": system.threshold,
+        "data": task.data.description,
+        "version": __version__,
+        **task.settings(system),
+    }
+
+
+def evaluate(
+    tasks: Sequence[Task], system: "System", name: str, out: Path, team: Any, progress: Progress = no_progress
+) -> Iterator[Result]:
+    """Each task's results, on the main process alone. `name` is the model's in reports."""
+    if team.num_processes > 1 and (alone := [task.name for task in tasks if not task.spreads]):
+        raise CoLMLMError(f"{alone[0]} runs on one device. Start it without `accelerate launch`.")
+    model = {"name": name, "kind": system.kind, "weights": system.fingerprint(), "dtype": system.dtype}
+    systems = [system if task.uses_base else system.without_base() for task in tasks]
+    runs = [Run(out, _settings(task, own, model), team, progress) for task, own in zip(tasks, systems, strict=True)]
+    for task, own, run in zip(tasks, systems, runs, strict=True):
+        results = run.finished()
+        team.wait_for_everyone()
+        if results is None:
+            results = _carry_out(run, lambda: task.run(own, run))  # noqa: B023
+        if team.is_main_process:
+            yield {**results, "folder": str(run.folder)}
+
+
+def _carry_out(run: Run, work: Callable[[], Any]) -> Result:
+    with run.claimed():
+        results = work()._asdict()
+        examples = results.pop("examples")
+        return run.finish(results, examples) if run.team.is_main_process else {}
