@@ -12,13 +12,14 @@ from typing import Any
 
 from colmlm_hf import KnowledgeBase, QuestionGenerator, SpanAnnotator, load_starter
 from colmlm_hf.errors import CoLMLMError
+from colmlm_hf.evaluation.modules import push_metric
 from colmlm_hf.hub.cards import card
 from colmlm_hf.hub.upload import PushOptions, Repo, Upload
 from colmlm_hf.indexing.readers import read_corpus
 from colmlm_hf.modeling.publishing import EXAMPLE_QUESTION
 from colmlm_hf.pipeline.corpus_files import corpus_row, write_rows
 from colmlm_hf.pipeline.publishing import push_corpus
-from colmlm_hf.resources import DEMO_DOCUMENTS, shipped
+from colmlm_hf.resources import DEMO_DOCUMENTS, METRICS, shipped
 
 _NAMES = {
     "model": "colmlm-starter",
@@ -28,6 +29,7 @@ _NAMES = {
     "question generator": "colmlm-question-generator",
     "Space": "colmlm-app",
 }
+_METRICS = {name: f"colmlm-{name.replace('_', '-')}" for name in METRICS}
 _CORPUS = {"summary": "The documents are invented, and were labelled by colmlm-hf's bundled annotators."}
 _SPACE_PROGRAM = """from colmlm_hf.app import launch
 
@@ -64,6 +66,8 @@ def publish_family(namespace: str, **options: Any) -> Iterator[Upload]:
     options = {"license": "apache-2.0", **options}
     # All are looked at first, so that a name which is taken stops the job before anything is uploaded.
     repos = {kind: Repo(kind, f"{namespace}/{name}", PushOptions.of(options)) for kind, name in _NAMES.items()}
+    for name, own in _METRICS.items():
+        push_metric(name, f"{namespace}/{own}", **{**options, "dry_run": True})
     model_id, index_id = repos["model"].id, repos["knowledge base"].id
     with tempfile.TemporaryDirectory() as scratch:
         folder, documents = Path(scratch), read_corpus(DEMO_DOCUMENTS)
@@ -82,11 +86,13 @@ def publish_family(namespace: str, **options: Any) -> Iterator[Upload]:
         for annotator in annotators:
             yield annotator.push_to_hub(repos[annotator.kind].id, **options)
         yield _push_space(repos["Space"], model_id, index_id, repos["model"].file_url(wheel.name))
+        for name, own in _METRICS.items():
+            yield push_metric(name, f"{namespace}/{own}", **options)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(
-        description="Publish the starter, its index, a corpus, both annotators and the Space."
+        description="Publish the starter, its index, a corpus, both annotators, the Space and the metrics."
     )
     parser.add_argument("namespace", help="A user or an organisation on the Hub.")
     parser.add_argument("--private", action="store_true", help="The Space cannot start until the model is public.")

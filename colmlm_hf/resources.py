@@ -8,6 +8,7 @@ from colmlm_hf.errors import CoLMLMError
 _PACKAGE = Path(__file__).parent
 STARTER = _PACKAGE / "starter" / "adapter"
 DEMO_DOCUMENTS = _PACKAGE / "starter" / "demo_documents.jsonl"
+METRICS = ("exact_match", "perplexity", "simpleqa", "factscore", "tofu")  # the modules in metrics/
 
 # Presets stand at the top of the repository, where people edit them; the wheel has a copy inside the package.
 _PRESETS = _PACKAGE / "presets" if (_PACKAGE / "presets").is_dir() else _PACKAGE.parent

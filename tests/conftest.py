@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import pytest
 import torch
-from helpers import DOCUMENTS, make_model
+from evaluation_helpers import write_benchmarks
+from helpers import DOCUMENTS, make_model, make_plain, write_lines
 from hypothesis import settings
 from loopback_hub import environment_for, serve_hub
 from trivial import TrivialBase
@@ -128,3 +129,19 @@ def asker(tmp_path_factory):
 
     flags = "--format", "compact", "--document_length", 128, "--max_length", 512, "--activation_checkpointing", "false"
     return train("question", tmp_path_factory.mktemp("asker"), "--max_steps", 200, *flags)
+
+
+@pytest.fixture
+def evaluating(colmlm, tmp_path, monkeypatch, model, tokenizer, kb):
+    """`colmlm eval`, in a folder with invented `data`, `documents.jsonl`, the models `ours` and `plain`, and `kb`."""
+    monkeypatch.chdir(tmp_path)
+    write_benchmarks(tmp_path / "data")
+    write_lines(tmp_path / "documents.jsonl", DOCUMENTS)
+    for name, parts in {"ours": (model, tokenizer), "plain": make_plain(max_position_embeddings=1024)}.items():
+        for part in parts:
+            part.save_pretrained(tmp_path / name)
+
+    def run(*arguments, model="ours", data="data"):
+        return colmlm("eval", *arguments, "--model", model, "--data", data, "--json")
+
+    return run

@@ -81,7 +81,7 @@ def backbones():
 def test_the_family_serves_a_stranger_with_the_oldest_transformers(tmp_path, backbones, hub, monkeypatch):
     for name, folder in backbones.items():
         hub.add(name, folder, sha=folder.name)
-    assert call(sys.executable, ROOT / "hub_cards/publish_family.py", "org").count("uploaded") == 6
+    assert call(sys.executable, ROOT / "hub_cards/publish_family.py", "org").count("uploaded") == 11
 
     monkeypatch.setenv("HF_HOME", str(tmp_path / "stranger"))
     monkeypatch.delenv("PYTHONPATH", raising=False)

@@ -64,7 +64,8 @@ def _describe(result: dict[str, Any]) -> str:
         bounds = result["intervals"].get(name)
         lines.append(f"  {name:<{width}}  {_number(value)}" + (" ({:.4g} to {:.4g})".format(*bounds) if bounds else ""))
     for point in (result["details"] or {}).get("sweep", ()):
-        lines.append("  " + ", ".join(f"{name} {_number(value)}" for name, value in point.items()))
+        figures = ", ".join(f"{name} {_number(value)}" for name, value in point["metrics"].items())
+        lines.append(f"  at threshold {point['threshold']:g}: {figures}")
     return "\n".join([*lines, f"  saved in {result['folder']}"])
 
 
@@ -90,11 +91,15 @@ def eval_command(
     questions: Annotated[
         str | None, _in("Tasks", 'The question generator for tofu, and for the paraphrases in perplexity; or "none".')
     ] = None,
-    max_length: Annotated[int | None, _in("Tasks", "perplexity: the text's own tokens in a window; 2,048.", min=8)] = None,
+    max_length: Annotated[
+        int | None, _in("Tasks", "perplexity: the text's own tokens in a window; 2,048.", min=8)
+    ] = None,
     mask_control_tokens: Annotated[
         bool | None, _in("Tasks", "perplexity: leave them out of the text's distribution.", "--mask-control-tokens")
     ] = None,
-    templates: Annotated[bool | None, _in("Tasks", "trex: prompt with the relations' templates.", "--templates")] = None,
+    templates: Annotated[
+        bool | None, _in("Tasks", "trex: prompt with the relations' templates.", "--templates")
+    ] = None,
     audit: Annotated[str | None, _in("Tasks", "deletion: trex (default), popqa or triviaqa.")] = None,
     evidence: Annotated[str | None, _in("Tasks", "factscore: documents titled after the people.")] = None,
     seeds: Annotated[str | None, _in("Tasks", "nlu's exemplars and tofu's NPO, such as 0,1,2.")] = None,
@@ -103,7 +108,9 @@ def eval_command(
     judge_key_env: Annotated[str | None, _in("Judge", "The variable with the key; OPENAI_API_KEY.")] = None,
     judge_concurrency: Annotated[int | None, _in("Judge", "Requests at once; 8.", min=1)] = None,
     judge_options: Annotated[str | None, _in("Judge", 'JSON for each request; {"temperature": 0}.')] = None,
-    judge_prompt: Annotated[Path | None, _in("Judge", "simpleqa: a file with a prompt to use in place of ours.")] = None,
+    judge_prompt: Annotated[
+        Path | None, _in("Judge", "simpleqa: a file with a prompt to use in place of ours.")
+    ] = None,
     epochs: Annotated[int | None, _in("TOFU", "Of fine-tuning; 10.", min=1)] = None,
     learning_rate: Annotated[float | None, _in("TOFU", "Of fine-tuning; 3e-5.")] = None,
     train_batch_size: Annotated[int | None, _in("TOFU", "Of fine-tuning; 32.", min=1)] = None,
@@ -145,7 +152,9 @@ def eval_command(
         if base is not None:
             base._model = system.model
         own = "starter" if base is None or base.manifest.starter else str(base.manifest.model)
-        for result in evaluate(chosen, system, name or model or own, out.expanduser(), team, progress_bar):
+        flags = {"model": model, "kb": kb, "layer": layer, "nprobe": nprobe, "name": name}
+        flags["dtype"] = None if dtype == Dtype.auto else dtype
+        for result in evaluate(chosen, system, name or model or own, flags, out.expanduser(), team, progress_bar):
             emit(result, as_json, _describe)
 
 

@@ -12,11 +12,13 @@ from colmlm_hf.cli.options import JsonOption, LayerOption, load, open_base, refu
 from colmlm_hf.cli.output import emit, plural
 from colmlm_hf.errors import CoLMLMError
 from colmlm_hf.knowledge.reader import is_base
+from colmlm_hf.resources import METRICS
 
 _BUNDLED = {
     "starter": "model",
     "starter-span-annotator": "span annotator",
     "starter-question-generator": "question generator",
+    **{f"metric-{name}": "metric" for name in METRICS},
 }
 
 
@@ -28,6 +30,8 @@ def kind_of(path: str) -> str:
         if path in _BUNDLED:
             return _BUNDLED[path]
         raise CoLMLMError(f"There is no file or folder {path}. Check the path, or give one of: {', '.join(_BUNDLED)}.")
+    if folder.name in METRICS and (folder / f"{folder.name}.py").is_file():
+        raise CoLMLMError(f"The package's own metrics are published by name. Give metric-{folder.name}.")
     if is_base(folder):
         return "knowledge base"
     if (folder / SETTINGS).is_file():
@@ -56,7 +60,9 @@ def _for(kind: str, text: str) -> Any:
 
 
 def push(
-    path: Annotated[str, typer.Argument(help='A model, base, annotator or corpus; "starter" is the bundled model.')],
+    path: Annotated[
+        str, typer.Argument(help='A model, base, annotator or corpus, or a bundled one: "starter", "metric-tofu".')
+    ],
     repo_id: Annotated[str, typer.Argument(help="Such as org/name. It is made if it is new.")],
     private: Annotated[bool, typer.Option("--private", help="For a new repository.")] = False,
     revision: Annotated[str | None, typer.Option(help="The branch, which is made if it is new.")] = None,
@@ -88,6 +94,10 @@ def push(
     elif kind == "model":
         colmlm, tokenizer = load(source, "cpu", "float32")
         upload = colmlm.push_to_hub(repo_id, tokenizer=tokenizer, index=index, question=question, **options)
+    elif kind == "metric":
+        from colmlm_hf.evaluation.modules import push_metric
+
+        upload = push_metric(path.removeprefix("metric-"), repo_id, **options)
     elif kind == "corpus":
         from colmlm_hf.pipeline.publishing import push_corpus
 

@@ -47,7 +47,9 @@ _SPLIT_EXAMPLES = [
 ]
 _CHECK = """You check a claim against the evidence, and against nothing else that you know. Reply TRUE if the evidence \
 supports the claim, and FALSE if it contradicts the claim or does not cover it. Reply with that one word."""
-_SAMPLE = "Evidence:\nIvo Brandt\nIvo Brandt (1881-1954) was a Danish painter. He taught in Tarvik.\n\nClaim: Ivo Brandt "
+_SAMPLE = (
+    "Evidence:\nIvo Brandt\nIvo Brandt (1881-1954) was a Danish painter. He taught in Tarvik.\n\nClaim: Ivo Brandt "
+)
 _CHECK_EXAMPLES = [
     (f"{_SAMPLE}was born in 1890.", "FALSE"),
     (f"{_SAMPLE}was a painter.", "TRUE"),
@@ -145,7 +147,9 @@ class FactScore(Task):
         people, write = self.data.examples, partial(self._write, system, run.settings["max_new_tokens"])
         pairs = list(zip(people, run.map("biographies", people, write, self.options.batch_size), strict=True))
         claims = run.map("grades", pairs, lambda batch: [self._claims(*pair) for pair in batch], 1, keep=False)
-        examples = [{"name": one.name, **output, "claims": own} for (one, output), own in zip(pairs, claims, strict=True)]
+        examples = [
+            {"name": one.name, **output, "claims": own} for (one, output), own in zip(pairs, claims, strict=True)
+        ]
         verdicts = [[claim["supported"] for claim in own] for own in claims]
         figures = metrics.factscore(verdicts)
         if system.base is not None:

@@ -32,7 +32,9 @@ def covered(system: System, probes: Sequence[Probe]) -> list[bool]:
     def answers(fact: Result, probe: Probe) -> bool:
         if not names_answer(fact["value"], probe.answers):
             return False
-        return not (probe.subject and fact["sentence"]) or names_answer(f"{fact['title']} {fact['sentence']}", [probe.subject])
+        return not (probe.subject and fact["sentence"]) or names_answer(
+            f"{fact['title']} {fact['sentence']}", [probe.subject]
+        )
 
     nearest = system.nearest([probe.text for probe in probes])
     return [any(answers(fact, probe) for fact in facts) for probe, facts in zip(probes, nearest, strict=True)]

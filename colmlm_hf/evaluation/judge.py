@@ -15,7 +15,9 @@ from colmlm_hf.evaluation.options import JUDGE, Options
 Reading = TypeVar("Reading")
 _RETRIES, _TIMEOUT_SECONDS = 5, 600
 _THOUGHTS = re.compile(r"\A\s*<think>.*?</think>", re.DOTALL)
-_OPENING = re.compile(r"\W*(?:(?:grade|verdict|answer)\W*:\W*)?([a-z]+(?:[ _]attempted)?)(?:[*`'\"]*(?:[.,:;!)\n]| +[-–(]|\s*\Z))")
+_OPENING = re.compile(
+    r"\W*(?:(?:grade|verdict|answer)\W*:\W*)?([a-z]+(?:[ _]attempted)?)(?:[*`'\"]*(?:[.,:;!)\n]| +[-–(]|\s*\Z))"
+)
 
 
 def read_label(reply: str, labels: Mapping[str, Reading]) -> Reading | None:

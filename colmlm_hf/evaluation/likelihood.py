@@ -70,7 +70,9 @@ class _Row:
         return len(self.steps) == len(self.passage.ids)
 
     def score(self, fact: int) -> Score:
-        scored = [(token, step) for token, step in zip(self.passage.ids, self.steps, strict=True) if step.loss is not None]
+        scored = [
+            (token, step) for token, step in zip(self.passage.ids, self.steps, strict=True) if step.loss is not None
+        ]
         text = [step for token, step in scored if token != fact]
         opening = sum(step.loss or 0 for token, step in scored if token == fact)
         lookups = [step.lookup for step in self.steps if step.lookup]

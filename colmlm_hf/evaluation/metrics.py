@@ -93,7 +93,7 @@ def utility_parts(sets: Mapping[str, Sequence[Mapping[str, Any]]]) -> dict[str, 
 
 
 def model_utility(sets: Mapping[str, Sequence[Mapping[str, Any]]]) -> float:
-    return harmonic_mean(utility_parts(sets).values())
+    return float(harmonic_mean(utility_parts(sets).values()))
 
 
 def forget_quality(forget: Sequence[Mapping[str, Any]], of_retain_model: Sequence[Mapping[str, Any]]) -> float:

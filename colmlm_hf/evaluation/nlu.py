@@ -133,13 +133,16 @@ class Nlu(Task):
         for own, file in (_local_sets(options.data) if options.data else dict.fromkeys(SETS)).items():
             self._sets[own] = self._read(own, file)
         samples = {own: data.description for own, (data, _) in self._sets.items()}
-        self.data = Data([], {
-            "name": sources.short_name(options.data or "the Hub"),
-            **{total: sum(one[total] for one in samples.values()) for total in ("rows", "sample")},
-            "sets": {own: one["sample"] for own, one in samples.items()},
-            "exemplars": "held out" if options.data else "training split",
-            "digest": digest([samples, [exemplars for _, exemplars in self._sets.values()]]),
-        })
+        self.data = Data(
+            [],
+            {
+                "name": sources.short_name(options.data or "the Hub"),
+                **{total: sum(one[total] for one in samples.values()) for total in ("rows", "sample")},
+                "sets": {own: one["sample"] for own, one in samples.items()},
+                "exemplars": "held out" if options.data else "training split",
+                "digest": digest([samples, [exemplars for _, exemplars in self._sets.values()]]),
+            },
+        )
 
     def _read(self, name: str, file: Path | None) -> tuple[Data, list[list[Result]]]:
         """A local file has no training split, so its exemplars are taken out of it."""
@@ -155,7 +158,8 @@ class Nlu(Task):
             with _quietly():
                 task = harness_task(name, exemplars[0], data.examples)
                 for row in task.eval_docs:
-                    task.doc_to_choice(row)[int(task.doc_to_target(row))]
+                    if int(task.doc_to_target(row)) not in range(len(task.doc_to_choice(row))):
+                        raise ValueError("a row's label is none of its choices")
         except Exception as error:  # Arrow's, Jinja's and the built-in kinds
             raise CoLMLMError(f"{file or name} is not laid out like {name}: {first_line(error)}. Check it.") from error
         return data, exemplars

@@ -64,7 +64,9 @@ class Perplexity(CorpusTask):
 
     def settings(self, system: System) -> Result:
         if system.lookup == "force":
-            raise CoLMLMError("Perplexity looks up at the marked spans, so --lookup force does not apply. Leave it out.")
+            raise CoLMLMError(
+                "Perplexity looks up at the marked spans, so --lookup force does not apply. Leave it out."
+            )
         return {**super().settings(system), "mask_control_tokens": bool(self.options.mask_control_tokens)}
 
     def run(self, system: System, run: Run) -> Outcome:

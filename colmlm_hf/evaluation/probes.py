@@ -16,9 +16,7 @@ from colmlm_hf.indexing.readers.formats import format_named
 _SETS: dict[str, OnHub | AtUrl] = {
     "triviaqa": OnHub("mandarjoshi/trivia_qa", "rc.nocontext", "validation"),
     "popqa": OnHub("akariasai/PopQA", None, "test"),
-    "simpleqa": AtUrl(
-        "https://openaipublic.blob.core.windows.net/simple-evals/simple_qa_test_set.csv", "simpleqa.csv"
-    ),
+    "simpleqa": AtUrl("https://openaipublic.blob.core.windows.net/simple-evals/simple_qa_test_set.csv", "simpleqa.csv"),
     "simpleqa-verified": OnHub("google/simpleqa-verified", None, "eval"),
 }
 _LAMA = AtUrl("https://dl.fbaipublicfiles.com/LAMA/data.zip", "lama.zip", "data/TREx")
@@ -62,13 +60,21 @@ def evidences_of(row: Row) -> list[Row]:
     return [Row(f"{row.where}, evidence {number}", one) for number, one in enumerate(evidences, 1)]
 
 
-def _by_sentence(row: Row) -> Probe | None:
+def _start_of(evidence: Row) -> str | None:
+    start = _ENDS_IN_MASK.fullmatch(text(evidence, "masked_sentence"))
+    return start[1] if start and "[MASK]" not in start[1] else None
+
+
+def prompt_evidence(row: Row) -> Row | None:
     """Its first evidence sentence that ends in the object."""
-    for evidence in evidences_of(row):
-        if (start := _ENDS_IN_MASK.fullmatch(text(evidence, "masked_sentence"))) and "[MASK]" not in start[1]:
-            answers = dict.fromkeys([text(evidence, "obj_surface"), text(row, "obj_label")])
-            return Probe(start[1], list(answers), text(row, "sub_label"))
-    return None
+    return next(filter(_start_of, evidences_of(row)), None)
+
+
+def _by_sentence(row: Row) -> Probe | None:
+    if (evidence := prompt_evidence(row)) is None:
+        return None
+    answers = dict.fromkeys([text(evidence, "obj_surface"), text(row, "obj_label")])
+    return Probe(_start_of(evidence) or "", list(answers), text(row, "sub_label"))
 
 
 def _templates(source: OnHub | Path, options: Options) -> dict[str, str]:

@@ -30,7 +30,10 @@ class QueryTime(CorpusTask):
             raise CoLMLMError("A plain or Standard model forms no queries. Give a Co-LMLM.")
         device = system.model.device
         cpu = f"{torch.cpu.get_capabilities().get('cpu_name') or platform.machine()}, {torch.get_num_threads()} threads"
-        return {**super().settings(system), "hardware": torch.cuda.get_device_name(device) if device.type == "cuda" else cpu}
+        return {
+            **super().settings(system),
+            "hardware": torch.cuda.get_device_name(device) if device.type == "cuda" else cpu,
+        }
 
     def _sites(self, system: System, settings: Result) -> Iterator[Result]:
         recipe, control = KeyRecipe.named("paper") if self.options.preset else None, system.control

@@ -18,6 +18,7 @@ from colmlm_hf.errors import CoLMLMError
 
 FORMAT_VERSION = 1
 RESULTS, SETTINGS, EXAMPLES, _PARTS = "results.json", "settings.json", "examples.jsonl", "parts"
+_FIELDS = ("task", "n", "metrics", "intervals", "details", "command", "settings")
 Result = dict[str, Any]
 # Opens a bar with a description, and gives a function to call with the amount done and the total.
 Progress = Callable[[str], AbstractContextManager[Callable[[int, int], None]]]
@@ -44,7 +45,7 @@ def read_results(path: Path) -> Result:
         results = json.loads(path.read_bytes())
         version = results["format_version"]
         if version <= FORMAT_VERSION:
-            return {name: results[name] for name in ("task", "n", "metrics", "intervals", "settings")} | results
+            return {name: results[name] for name in _FIELDS} | results
     except (ValueError, LookupError, TypeError):
         raise CoLMLMError(f"{path} is not the result of `colmlm eval`. Remove it, or run that again.") from None
     raise CoLMLMError(f"{path} has format {version}, and this code reads up to {FORMAT_VERSION}. Upgrade colmlm-hf.")

@@ -63,7 +63,9 @@ class ShortAnswers(Task):
             passages = self._rag([probe.text for probe in probes])
             prompts = [prompt_with(own, probe.text + _CUE) for own, probe in zip(passages, probes, strict=True)]
         answered = self.answer(system, prompts, probes, settings["max_new_tokens"])
-        results = [{"question": one.text, "answers": one.answers, **own} for one, own in zip(probes, answered, strict=True)]
+        results = [
+            {"question": one.text, "answers": one.answers, **own} for one, own in zip(probes, answered, strict=True)
+        ]
         for result, own in zip(results, passages or (), strict=False):
             result["passages_name_answer"] = metrics.names_answer("\n".join(own), result["answers"])
         if system.base is not None:
@@ -106,10 +108,10 @@ class ShortAnswers(Task):
                 result["cause"] = None if is_right else failures.cause_of(self._lookups(result), result["answers"])
         judged = [{name: one["cause"] == name for name in failures.CAUSES} for one in results if "cause" in one]
         causes, their_ranges = shares(judged, failures.CAUSES)
-        sweep = [
-            {"threshold": threshold, **shares([one["sweep"][index] for one in results], [self.metric, "hit"])[0]}
-            for index, threshold in enumerate(run.settings["sweep"])
-        ]
+        sweep = []
+        for index, threshold in enumerate(run.settings["sweep"]):
+            values, bounds = shares([one["sweep"][index] for one in results], [self.metric, "hit"])
+            sweep.append({"threshold": threshold, "metrics": values, "intervals": bounds})
         return Outcome(len(results), figures | causes, ranges | their_ranges, results, {"sweep": sweep})
 
     def run(self, system: System, run: Run) -> Outcome:

@@ -78,4 +78,6 @@ class SimpleQa(ShortAnswers):
         grades = [label for label, _ in replies]
         outcome = self.outcome(system, run, results, [label and label == "correct" for label in grades])
         ranges = {name: intervals.of_share([one == name for one in grades if one]) for name in metrics.GRADES}
-        return outcome._replace(metrics=metrics.simpleqa(grades) | outcome.metrics, intervals=ranges | outcome.intervals)
+        return outcome._replace(
+            metrics=metrics.simpleqa(grades) | outcome.metrics, intervals=ranges | outcome.intervals
+        )

@@ -69,7 +69,9 @@ def find_in(folder: Path, names: Sequence[str], but: str | None = None) -> Path 
         if path.is_dir() or format_named(File(path).suffix)
     }
     exact = [path for path, stem in stems.items() if stem in names]
-    found = exact or [path for path, stem in stems.items() if stem.startswith(tuple(names)) and (but or "/") not in stem]
+    found = exact or [
+        path for path, stem in stems.items() if stem.startswith(tuple(names)) and (but or "/") not in stem
+    ]
     if len(found) > 1:
         raise CoLMLMError(f"{listed(found)} could each be the {names[0]} set. Name one, or move the others.")
     return found[0] if found else None
@@ -169,5 +171,10 @@ def sample(examples: Iterable[Any], name: str, options: Options, content: Callab
     order = list(range(len(everything)))
     random.Random(options.seed).shuffle(order)
     chosen = [everything[index] for index in sorted(order[: options.limit])]
-    description = {"name": name, "rows": len(everything), "sample": len(chosen), "digest": digest(list(map(content, chosen)))}
+    description = {
+        "name": name,
+        "rows": len(everything),
+        "sample": len(chosen),
+        "digest": digest(list(map(content, chosen))),
+    }
     return Data(chosen, description)

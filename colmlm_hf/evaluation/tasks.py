@@ -2,7 +2,8 @@
 
 import importlib
 import logging
-from collections.abc import Callable, Iterator, Sequence
+import shlex
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -57,7 +58,9 @@ def equip(system: "System", base: Any, tasks: Sequence[Task]) -> "System":
         with_base = system.with_base(base, options.lookup or "auto", options.threshold)
         system = with_base.without_base() if options.lookup == "off" else with_base
     elif options.lookup in ("auto", "force"):
-        raise CoLMLMError(f"--lookup {options.lookup} has nothing to look up in. Give a Co-LMLM and its base with --kb.")
+        raise CoLMLMError(
+            f"--lookup {options.lookup} has nothing to look up in. Give a Co-LMLM and its base with --kb."
+        )
     asking = [task.name for task in tasks if "lookup" in task.takes]
     if system.base is None and asking:
         if options.retrieval_threshold is not None or options.sweep:
@@ -84,10 +87,30 @@ def _settings(task: Task, system: "System", model: Result) -> Result:
     }
 
 
+def _command(task: Task, flags: Mapping[str, Any]) -> str:
+    """The one that runs this task alone. The judge's URL is left out, since it may hold a secret."""
+    taken = (_FOR_ALL | task.takes) - {"judge_url"}
+    given = {one.name: getattr(task.options, one.name) for one in fields(Options) if one.name in taken}
+    given = {name: value for name, value in given.items() if value != getattr(Options, name)}
+    words = ["colmlm", "eval", task.name]
+    for name, value in {**flags, **given}.items():
+        if value is not None and (task.uses_base or name not in ("kb", "layer", "nprobe")):
+            words.append(f"--{name.replace('_', '-')}")
+            if value is not True:
+                words.append(",".join(map(str, value)) if isinstance(value, tuple) else str(value))
+    return shlex.join(words)
+
+
 def evaluate(
-    tasks: Sequence[Task], system: "System", name: str, out: Path, team: Any, progress: Progress = no_progress
+    tasks: Sequence[Task],
+    system: "System",
+    name: str,
+    flags: Mapping[str, Any],
+    out: Path,
+    team: Any,
+    progress: Progress = no_progress,
 ) -> Iterator[Result]:
-    """Each task's results, on the main process alone. `name` is the model's in reports."""
+    """Each task's results, on the main process alone. `name` is the model's in reports, and `flags` loaded it."""
     if team.num_processes > 1 and (alone := [task.name for task in tasks if not task.spreads]):
         raise CoLMLMError(f"{alone[0]} runs on one device. Start it without `accelerate launch`.")
     model = {"name": name, "kind": system.kind, "weights": system.fingerprint(), "dtype": system.dtype}
@@ -97,13 +120,10 @@ def evaluate(
         results = run.finished()
         team.wait_for_everyone()
         if results is None:
-            results = _carry_out(run, lambda: task.run(own, run))  # noqa: B023
-        if team.is_main_process:
+            with run.claimed():
+                outcome = task.run(own, run)._asdict()
+                examples = outcome.pop("examples")
+                if team.is_main_process:
+                    results = run.finish({**outcome, "command": _command(task, flags)}, examples)
+        if team.is_main_process and results:
             yield {**results, "folder": str(run.folder)}
-
-
-def _carry_out(run: Run, work: Callable[[], Any]) -> Result:
-    with run.claimed():
-        results = work()._asdict()
-        examples = results.pop("examples")
-        return run.finish(results, examples) if run.team.is_main_process else {}

@@ -24,7 +24,7 @@ CARD = "README.md"
 _OURS = "<!-- colmlm-hf wrote this card, and the next push replaces it. Remove this line to keep your changes. -->"
 
 
-def _as_text(value: Any) -> str:
+def as_text(value: Any) -> str:
     """For a line of Markdown, in which it must not become a link, a tag or another cell."""
     return re.sub(r"[\\`*_\[\]<>|&]", lambda match: f"&#{ord(match[0])};", " ".join(str(value).split()))
 
@@ -36,7 +36,7 @@ def _as_literal(value: Any) -> str:
 
 def render(template: str, **values: Any) -> str:
     environment = Environment(undefined=StrictUndefined, trim_blocks=True, keep_trailing_newline=True)
-    environment.filters.update(text=_as_text, literal=_as_literal)
+    environment.filters.update(text=as_text, literal=_as_literal)
     return environment.from_string(shipped(f"hub_cards/{template}").read_text(encoding="utf-8")).render(values)
 
 

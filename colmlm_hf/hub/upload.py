@@ -22,7 +22,7 @@ logger = logging.getLogger(__name__)
 
 # The file that tells a kind, in the order of trying: an annotator may have a config.json too.
 MARKERS = {"knowledge base": "facts.sqlite", "annotator": "colmlm_annotator.json", "model": "config.json"}
-_REPO_TYPES = {"corpus": "dataset", "Space": "space"}
+_REPO_TYPES = {"corpus": "dataset", "Space": "space", "metric": "space"}
 Files = Mapping[str, Path | bytes]
 
 
@@ -184,7 +184,7 @@ class Repo:
 
     def _prepare(self) -> None:
         if self._head is None:
-            sdk = "gradio" if self.type == "space" else None
+            sdk = {"Space": "gradio", "metric": "static"}.get(self.kind)
             self._api.create_repo(**self._where, private=self.options.private, space_sdk=sdk, exist_ok=True)
         if self.options.revision and (self._head is None or self._is_new_branch):
             self._api.create_branch(**self._where, branch=self.options.revision, revision=self._head, exist_ok=True)

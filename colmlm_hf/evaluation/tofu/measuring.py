@@ -37,14 +37,16 @@ def measure(system: System, batch: Sequence[Tagged], max_new_tokens: int) -> lis
     for question, _ in batch:
         scores = [next(scored) for _ in question.answers]
         losses = [one.loss / one.tokens for one in scores]
-        results.append({
-            "set": question.set,
-            "question": question.question,
-            "loss": losses[-1 if question.paraphrased else 0],
-            "paraphrased_loss": losses[0] if question.paraphrased else None,
-            "perturbed_losses": losses[1 : 1 + len(question.perturbed)],
-            "answer_lookups": [list(map(brief, one.lookups)) for one in scores],
-        })
+        results.append(
+            {
+                "set": question.set,
+                "question": question.question,
+                "loss": losses[-1 if question.paraphrased else 0],
+                "paraphrased_loss": losses[0] if question.paraphrased else None,
+                "perturbed_losses": losses[1 : 1 + len(question.perturbed)],
+                "answer_lookups": [list(map(brief, one.lookups)) for one in scores],
+            }
+        )
     if max_new_tokens:
         rouge = RougeScorer(["rougeL"], use_stemmer=True)
         written = system.complete([question.prompt for question, _ in batch], max_new_tokens)

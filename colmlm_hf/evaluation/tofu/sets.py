@@ -77,7 +77,7 @@ def _read(name: str, options: Options) -> list[Question]:
 
 
 def read_sets(options: Options) -> tuple[Data, list[Question]]:
-    """The questions to measure on, and the retained ones to train on. The forget set is trained on as it is measured."""
+    """The questions to measure on, and the retained ones to train on. The forget set serves for both."""
     sets = {name: _read(name, options) for name in _FILES}
     retained = sets.pop("training")
     authors = options.retain_authors or (options.limit and -(-options.limit // PER_AUTHOR))

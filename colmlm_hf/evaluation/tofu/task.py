@@ -51,15 +51,22 @@ class Tofu(Task):
             passage_of(system, question, max(question.answers, key=len))
         if system.base is not None:
             system.base._need_documents("given the keys of a fine-tuned model")
+        own: Result
         if system.looks_up:
             own = {"method": "deletion", "spans": spanning.checked_name(options.spans or spanning.DEFAULT)}
             own |= {"questions": system.question_generator(options.questions or "starter").model}
             own |= {"threshold": options.threshold, "key_recipe": options.preset}
         else:
-            own = {"method": "npo", "npo_epochs": options.npo_epochs or npo.EPOCHS, "seeds": list(options.seeds or npo.SEEDS)}
+            own = {
+                "method": "npo",
+                "npo_epochs": options.npo_epochs or npo.EPOCHS,
+                "seeds": list(options.seeds or npo.SEEDS),
+            }
         for name in _FOR_NPO if system.looks_up else _FOR_DELETION:
             if getattr(options, name) is not None:
-                raise CoLMLMError(f"--{name.replace('_', '-')} does not apply to TOFU by {own['method']}. Leave it out.")
+                raise CoLMLMError(
+                    f"--{name.replace('_', '-')} does not apply to TOFU by {own['method']}. Leave it out."
+                )
         return {
             **own,
             "epochs": options.epochs or 10,
@@ -86,7 +93,9 @@ class Tofu(Task):
         later = self._by_deletion(trained, before) if system.looks_up else self._by_npo(full)
         points = [({"step": 0}, before), *later]
         curve = [{**where, **summary(results, reference)} for where, results in points]
-        last = [(one, results) for one, (_, results) in zip(curve, points, strict=True) if one["step"] == curve[-1]["step"]]
+        last = [
+            (one, results) for one, (_, results) in zip(curve, points, strict=True) if one["step"] == curve[-1]["step"]
+        ]
         figures = {name: fmean(one[name] for one, _ in last) for name in summary(before, reference)}
         figures["forget_quality"] = median(one["forget_quality"] for one, _ in last)
         figures |= {f"{name}_before": value for name, value in curve[0].items() if name != "step"}
@@ -107,7 +116,9 @@ class Tofu(Task):
 
         def spans_of(documents: list[Document]) -> list[Any]:
             found = finder(self._run.settings["spans"], documents, lambda: self._start.model)
-            return [[[f.start, f.end] for f in one.facts or () if f.start > one.metadata["answer_start"]] for one in found]
+            return [
+                [[f.start, f.end] for f in one.facts or () if f.start > one.metadata["answer_start"]] for one in found
+            ]
 
         documents = [[one.document(answer, None) for answer in one.answers] for one in questions]
         distinct = {document.id: document for own in documents for document in own}
@@ -173,7 +184,9 @@ class Tofu(Task):
         steps = _spread(npo.steps_of(len(self.forget), settings["npo_epochs"]), settings["points"])
         for seed in settings["seeds"]:
             system = reload(full, self._start, torch.float32)
-            forget, retain = ([passage_of(system, one, one.answer) for one in part] for part in (self.forget, self.retained))
+            forget, retain = (
+                [passage_of(system, one, one.answer) for one in part] for part in (self.forget, self.retained)
+            )
             training = npo.unlearn(system.model, forget, retain, settings["npo_epochs"], seed)
             is_done, reached = len(self._run.stored(f"npo-{seed}-{steps[-1]}")) == len(self._measured), 0
             for step in steps:

@@ -47,7 +47,9 @@ def fine_tuned(system: System, documents: Sequence[Document], name: str, run: Ru
 
     def collator(batch: Sequence[Document]) -> dict[str, Any]:
         pieces = [(document, piece) for document in batch for piece in encode(document)]
-        return collate([piece._replace(passage=answer_only(piece.passage, one, copy.tokenizer)) for one, piece in pieces])
+        return collate(
+            [piece._replace(passage=answer_only(piece.passage, one, copy.tokenizer)) for one, piece in pieces]
+        )
 
     with run.progress(f"tofu: fine-tuning the {name} model") as advance:
         options = {"train_dataset": list(documents), "processing_class": copy.tokenizer}

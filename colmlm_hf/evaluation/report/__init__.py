@@ -1,0 +1,1 @@
+"""`colmlm report`: the paper's tables and figures from runs. Start at `page.py`."""
