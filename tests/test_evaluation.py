@@ -45,9 +45,9 @@ def test_a_plain_model_is_scored_on_its_own_generate_whatever_the_batch(evaluati
 def test_rag_puts_the_best_passages_first_for_both_kinds_of_model(evaluating):
     long = row("long", "Long", "word " * 100 + "Ivo Brandt wrote the book.")
     write_lines(Path("more.jsonl"), [*DOCUMENTS[1:], long, row("other", "Other", "Nothing.")])
-    (plain,) = evaluating("triviaqa", "--rag", "more.jsonl", *SHORT, model="plain").rows
+    (plain,) = evaluating("triviaqa", "--rag", "more.jsonl", "--rag-instruction", "Read:", *SHORT, model="plain").rows
     prompt = examples_of(plain)[-1]["prompt"]
-    assert prompt.partition("documents:\n")[2].startswith("Long\nIvo Brandt wrote the book.\n")
+    assert prompt.startswith("Read:\nLong\nIvo Brandt wrote the book.\n")
     assert prompt.endswith("\n\nWho wrote no such book?\nThe answer is")
     assert plain["settings"]["rag"]["passages"] == 5
     (ours,) = evaluating("triviaqa", "--rag", "kb", "--lookup", "force", *ALWAYS).rows

@@ -19,7 +19,9 @@ from scripted_server import ScriptedServer
 from tiny_annotators import save_decoder, save_encoder
 from training_helpers import towns
 
-from colmlm_hf.evaluation import factscore, probes
+from colmlm_hf.evaluation import factscore, nlu, probes
+from colmlm_hf.evaluation.options import Options
+from colmlm_hf.evaluation.tofu.sets import read_sets
 
 ON_CPU = "--use_cpu true --bf16 false --report_to none --disable_tqdm true --learning_rate 1e-2"
 ANNOTATOR = f"{ON_CPU} --gradient_accumulation_steps 1 --model_name_or_path"
@@ -36,6 +38,10 @@ SMALLER = {
 def endpoint(request):
     is_judge = request.body["model"] == "judge"
     return marking(request) if is_judge else re.sub(r"19\d\d", r'<FACT q="When?" a="then">\g<0></FACT>', request.chunk)
+
+
+def rows_in(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
 
 
 def as_lines(rows):
@@ -80,6 +86,7 @@ def sources(hub, monkeypatch, tmp_path):
         "mandarjoshi/trivia_qa": {("rc.nocontext", "validation"): QUESTIONS},
         "akariasai/PopQA": {("default", "test"): QUESTIONS},
         "google/simpleqa-verified": {("default", "eval"): QUESTIONS},
+        "locuslab/TOFU": {(path.stem, "train"): rows_in(path) for path in (data / "tofu").iterdir()},
     }.items():
         serve_data_set(hub, repo_id, splits)
     hub.repos.setdefault(("model", "org/files"), Repository()).commit(
@@ -142,6 +149,13 @@ def test_the_other_defaults_are_read_and_a_failed_download_says_what_to_do(sourc
         ).rows[0]["n"]
         == 5
     )
+    assert read_sets(Options())[0] == read_sets(Options(data="data"))[0]
+    for name in nlu.SETS:
+        config, rows = nlu._config(name), rows_in(Path(f"data/nlu/{name}.jsonl"))
+        splits = {"train": rows[:6], config.get("test_split") or "validation": rows[6:]}
+        subset = config.get("dataset_name") or "default"
+        serve_data_set(sources, config["dataset_path"], {(subset, split): own for split, own in splits.items()})
+    assert nlu.Nlu("nlu", Options()).data.description["rows"] == 35
     sources["org/files"].commit({"lama.zip": b"<html>Sign in</html>"})
     assert "give it as --data" in " ".join(evaluating_from_hub("trex").err.split())
 

@@ -83,6 +83,7 @@ def eval_command(
     encoding: EncodingOption = None,
     lookup: Annotated[LookupMode | None, _in("Conditions", "force: also before the first token. off: never.")] = None,
     rag: Annotated[str | None, _in("Conditions", "Put BM25's passages from this corpus or base in the prompt.")] = None,
+    rag_instruction: Annotated[str | None, _in("Conditions", "The line before the passages.")] = None,
     sweep: Annotated[str | None, _in("Conditions", "More thresholds to score at, such as 0.4,0.5,0.6.")] = None,
     max_new_tokens: Annotated[int | None, _in("Conditions", "By default the task's own length.", min=1)] = None,
     retrieval_threshold: ThresholdOption = None,

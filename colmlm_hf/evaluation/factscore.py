@@ -14,7 +14,7 @@ from colmlm_hf.errors import CoLMLMError
 from colmlm_hf.evaluation import intervals, metrics, rag, sources
 from colmlm_hf.evaluation.corpora import documents_in
 from colmlm_hf.evaluation.judge import Judge, conversation, read_label
-from colmlm_hf.evaluation.options import JUDGE, LOOKUPS, Options, Outcome, Task
+from colmlm_hf.evaluation.options import JUDGE, LOOKUPS, RAG, Options, Outcome, Task
 from colmlm_hf.evaluation.runs import Result, Run, digest
 from colmlm_hf.evaluation.system import System
 from colmlm_hf.indexing.readers import ReadOptions
@@ -84,7 +84,7 @@ def _articles(source: str, names: Collection[str]) -> dict[str, list[Document]]:
 
 
 class FactScore(Task):
-    takes = LOOKUPS | JUDGE | {"subset", "split", "max_new_tokens", "rag", "evidence"}
+    takes = LOOKUPS | JUDGE | RAG | {"subset", "split", "max_new_tokens", "evidence"}
 
     def __init__(self, name: str, options: Options) -> None:
         super().__init__(name, options)
@@ -104,7 +104,7 @@ class FactScore(Task):
         people = (Person(one, list(rag.passages_of(articles[one], _PASSAGE_WORDS))) for one in names if one in articles)
         self.data = sources.sample(people, sources.name_of(source), options)
         self.data.description |= {"rows": len(names), "evidence": sources.short_name(evidence)}
-        self._rag = rag.Rag(options.rag) if options.rag else None
+        self._rag = rag.Rag.of(options)
 
     def settings(self, system: System) -> Result:
         length = self.options.max_new_tokens or 256
@@ -116,7 +116,7 @@ class FactScore(Task):
     def _write(self, system: System, length: int, people: list[Person]) -> list[Any]:
         prompts = [person.prompt for person in people]
         if self._rag:
-            prompts = list(map(rag.prompt_with, self._rag([person.name for person in people]), prompts))
+            prompts = list(map(self._rag.prompt, self._rag([person.name for person in people]), prompts))
         return system.complete(prompts, length, repetition_penalty=1.2)
 
     def _claims(self, person: Person, output: Result) -> list[Result]:

@@ -28,6 +28,7 @@ class Options:
     preset: str | None = None
     max_new_tokens: int | None = None
     rag: str | None = None
+    rag_instruction: str | None = None
     sweep: tuple[float, ...] | None = None
     spans: str | None = None
     questions: str | None = None
@@ -53,6 +54,8 @@ class Options:
     def __post_init__(self) -> None:
         if self.learning_rate is not None and not 0 < self.learning_rate < math.inf:
             raise CoLMLMError(f"--learning-rate is {self.learning_rate}. Give a positive number.")
+        if self.rag_instruction is not None and self.rag is None:
+            raise CoLMLMError("--rag-instruction does not apply without --rag. Leave it out.")
         if not all(map(math.isfinite, self.sweep or ())):
             raise CoLMLMError("--sweep takes finite numbers, such as 0.4,0.5,0.6.")
         if not all(0 <= seed < 2**32 for seed in self.seeds or ()):
@@ -68,6 +71,7 @@ class Options:
 
 JUDGE = frozenset({"judge", "judge_url", "judge_key_env", "judge_concurrency", "judge_options"})
 LOOKUPS = frozenset({"lookup", "retrieval_threshold"})
+RAG = frozenset({"rag", "rag_instruction"})
 
 
 class Outcome(NamedTuple):

@@ -12,6 +12,7 @@ import Stemmer
 from colmlm_hf.corpus.documents import Document
 from colmlm_hf.errors import CoLMLMError
 from colmlm_hf.evaluation.corpora import documents_in
+from colmlm_hf.evaluation.options import Options
 from colmlm_hf.evaluation.runs import Result, Run
 from colmlm_hf.evaluation.sources import short_name
 from colmlm_hf.indexing.readers import ReadOptions
@@ -19,10 +20,7 @@ from colmlm_hf.indexing.readers import ReadOptions
 logging.getLogger("bm25s").setLevel(logging.WARNING)  # it sets DEBUG for itself
 
 _WORDS, _TOP = 100, 4
-# The appendix's wording, since a score depends on it.
-_INSTRUCTION = (
-    "Answer the question or complete the prompt based on the given document. The following are given documents:"
-)
+_INSTRUCTION = "Use the documents below to answer the question, or to continue the text. Documents:"
 
 
 def passages_of(documents: Iterable[Document], words: int) -> Iterator[str]:
@@ -52,20 +50,22 @@ def best(index: Any, queries: Sequence[str], count: int) -> list[list[Any]]:
     return index.retrieve(_terms(queries, as_ids=False), k=count, show_progress=False).documents.tolist()
 
 
-def prompt_with(passages: Sequence[str], prompt: str) -> str:
-    return "\n".join([_INSTRUCTION, *passages, "", prompt])
-
-
 class Rag:
     """The index is built once for all runs in the same `--out`, and memory-mapped by each process."""
 
-    def __init__(self, source: str) -> None:
+    def __init__(self, source: str, instruction: str) -> None:
         self._source, content, count = source, hashlib.sha256(), 0
         for count, passage in enumerate(self._passages(), 1):  # noqa: B007
             content.update(passage.encode() + b"\0")
         if not count:
             raise CoLMLMError(f"{source} has no text to retrieve. Check --rag.")
         self.description: Result = {"name": short_name(source), "passages": count, "digest": content.hexdigest()[:16]}
+        self.description["instruction"] = instruction
+
+    @classmethod
+    def of(cls, options: Options) -> "Rag | None":
+        instruction = _INSTRUCTION if options.rag_instruction is None else options.rag_instruction
+        return None if options.rag is None else cls(options.rag, instruction)
 
     def _passages(self) -> Iterator[str]:
         return passages_of(documents_in(self._source, ReadOptions()), _WORDS)
@@ -84,3 +84,6 @@ class Rag:
 
     def __call__(self, queries: Sequence[str]) -> list[list[str]]:
         return [[passage["text"] for passage in found] for found in best(self._index, queries, _TOP)]
+
+    def prompt(self, passages: Sequence[str], prompt: str) -> str:
+        return "\n".join([self.description["instruction"], *passages, "", prompt])

@@ -1,13 +1,14 @@
 """Short-form questions and T-REx's completions (the paper's section 4.3), in each of its conditions."""
 
 from collections.abc import Sequence
-from functools import cached_property, partial
+from functools import partial
 from statistics import fmean
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from colmlm_hf.evaluation import failures, intervals, metrics
-from colmlm_hf.evaluation.options import LOOKUPS, Data, Options, Outcome, Task
+from colmlm_hf.evaluation.options import LOOKUPS, RAG, Data, Options, Outcome, Task
 from colmlm_hf.evaluation.probes import Probe, read_completions, read_questions
+from colmlm_hf.evaluation.rag import Rag
 from colmlm_hf.evaluation.runs import Result, Run
 from colmlm_hf.evaluation.system import System
 
@@ -22,23 +23,17 @@ def shares(results: Sequence[Result], names: Sequence[str]) -> tuple[Result, Res
 
 
 class ShortAnswers(Task):
-    takes = LOOKUPS | {"subset", "split", "max_new_tokens", "rag", "sweep"}
+    takes = LOOKUPS | RAG | {"subset", "split", "max_new_tokens", "sweep"}
     metric: ClassVar = "exact_match"
     cue: ClassVar = _CUE
     scored_words: ClassVar[int | None] = None
 
     def __init__(self, name: str, options: Options) -> None:
         super().__init__(name, options)
-        self.data = self._read()
+        self.data, self._rag = self._read(), Rag.of(options)
 
     def _read(self) -> Data:
         return read_questions(self.name, self.options)
-
-    @cached_property
-    def _rag(self) -> Any:
-        from colmlm_hf.evaluation.rag import Rag
-
-        return self.options.rag and Rag(self.options.rag)
 
     def settings(self, system: System) -> Result:
         length = self.options.max_new_tokens or 32
@@ -58,10 +53,8 @@ class ShortAnswers(Task):
     def _work(self, system: System, settings: Result, probes: list[Probe]) -> list[Result]:
         prompts, passages = [probe.text + self.cue for probe in probes], None
         if self._rag:
-            from colmlm_hf.evaluation.rag import prompt_with
-
             passages = self._rag([probe.text for probe in probes])
-            prompts = [prompt_with(own, probe.text + _CUE) for own, probe in zip(passages, probes, strict=True)]
+            prompts = [self._rag.prompt(own, probe.text + _CUE) for own, probe in zip(passages, probes, strict=True)]
         answered = self.answer(system, prompts, probes, settings["max_new_tokens"])
         results = [
             {"question": one.text, "answers": one.answers, **own} for one, own in zip(probes, answered, strict=True)
