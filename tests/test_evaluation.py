@@ -89,7 +89,7 @@ def test_the_publishers_layouts_are_read(tmp_path):
     def read(name, rows):
         return read_questions(name, Options(data=str(write_lines(tmp_path / f"{name}.jsonl", rows)))).examples
 
-    trivia = [{"question": "Who?", "answer": {"value": "Voss", "aliases": ["H. Voss", "Voss"]}}]
+    trivia = [{"question": "Who?", "answer": {"value": "Voss", "aliases": ["H.\xa0Voss", "Voss"]}}]
     assert read("triviaqa", trivia)[0].answers == ["Voss", "H. Voss"]
     popular = [{"question": f"Who {n}?", "possible_answers": '["Voss", "[sic]"]', "s_pop": n} for n in (99, 100)]
     assert [(one.text, one.answers) for one in read("popqa", popular)] == [("Who 99?", ["Voss", "[sic]"])]

@@ -37,7 +37,8 @@ def read_questions(name: str, options: Options) -> Data:
     probes = []
     for row in sources.rows_of(source, [*_QUESTION, *_ANSWERS], options.encoding):
         views, title = (cell(row, column, required=False) for column in ("s_pop", "s_wiki_title"))
-        probe = Probe(text(row, *_QUESTION), texts(row, *_ANSWERS), str(title).partition(" (")[0] if title else None)
+        subject = " ".join(str(title).split()).partition(" (")[0] if title else None
+        probe = Probe(text(row, *_QUESTION), texts(row, *_ANSWERS), subject)
         if views in (None, "") or sources.number(row, "s_pop") < _LONG_TAIL_VIEWS:
             probes.append(probe)
     return sources.sample(probes, sources.name_of(source), options)

@@ -123,6 +123,8 @@ def cell(row: Row, *names: str, required: bool = True) -> Any:
     values, column = row.values if isinstance(row.values, Mapping) else {}, None
     for name in names:
         column = column or find_column(list(values), [name], f"Remove one from {row.where}.")
+    if required and not isinstance(row.values, Mapping):
+        raise CoLMLMError(f'{row.where}: this is no row with a "{names[0]}". Give a table, or JSON objects alone.')
     if column is None and required:
         raise CoLMLMError(f'{row.where}: no "{names[0]}" among the fields {listed(values)}. Add or rename it.')
     return values.get(column)
@@ -160,7 +162,7 @@ def _as_text(value: Any, row: Row, name: str) -> str:
     value = str(value).removesuffix(".0") if type(value) in (int, float) and value == value else value
     if value is None or not check_text(value, f'{row.where}: "{name}"').strip():
         raise CoLMLMError(f'{row.where}: "{name}" is empty. Fill it in, or remove the row.')
-    return tidy(value).strip()
+    return tidy(value).replace("\N{NO-BREAK SPACE}", " ").strip()
 
 
 def sample(examples: Iterable[Any], name: str, options: Options, content: Callable[[Any], Any] = lambda x: x) -> Data:
