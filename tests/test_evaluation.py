@@ -5,17 +5,22 @@ import shlex
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 from evaluation_helpers import QUESTIONS, examples_of, trex_row
 from helpers import DOCUMENTS, call, contents_of, make_model, make_plain, rounded, row, write_lines
+from hypothesis import given
+from hypothesis import strategies as st
+from tiny_annotators import save_encoder
 from training_helpers import launcher
 
 from colmlm_hf import KnowledgeBase
 from colmlm_hf.evaluation import failures, sources
 from colmlm_hf.evaluation.options import Options
-from colmlm_hf.evaluation.probes import read_completions, read_questions
+from colmlm_hf.evaluation.probes import Probe, read_completions, read_questions
 from colmlm_hf.evaluation.system import System
 from colmlm_hf.generation.completion import complete
+from colmlm_hf.indexing.readers.columns import Row
 
 SHORT = "--max-new-tokens", 8
 ALWAYS = "--kb", "kb", "--retrieval-threshold", -1, *SHORT
@@ -51,14 +56,14 @@ def test_rag_puts_the_best_passages_first_for_both_kinds_of_model(evaluating):
     assert prompt.endswith("\n\nWho wrote no such book?\nThe answer is")
     assert plain["settings"]["rag"]["passages"] == 5
     (ours,) = evaluating("triviaqa", "--rag", "kb", "--lookup", "force", *ALWAYS).rows
-    assert ours["metrics"]["passages_name_answer"] == 0.8 and all(one["lookups"] for one in examples_of(ours))
+    assert ours["metrics"]["passage_coverage"] == 0.8 and all(one["lookups"] for one in examples_of(ours))
 
 
 def test_each_wrong_answer_has_one_cause(evaluating):
     miss, wrong, right = {"hit": False}, {"hit": True, "value": "Tarvik"}, {"hit": True, "value": "in Marrowgate"}
     cases = [[], [miss], [miss, wrong], [wrong, right, miss]]
     assert tuple(failures.cause_of(one, ["marrowgate"]) for one in cases) == failures.CAUSES
-    assert failures.in_time([{"position": 0}, {"position": 5}], "short") == [{"position": 0}]
+    assert failures.in_time([{"position": 0}, {"position": 5}], "short ") == [{"position": 0}]
     (result,) = evaluating("triviaqa", "--lookup", "force", *ALWAYS).rows
     assert sum(result["metrics"][name] for name in ("exact_match", *failures.CAUSES)) == pytest.approx(1)
     assert (result["metrics"]["no_lookup"], result["metrics"]["miss"], result["metrics"]["coverage"]) == (0, 0, 0.8)
@@ -96,6 +101,18 @@ def test_the_publishers_layouts_are_read(tmp_path):
     assert read("simpleqa", [{"problem": "When?", "answer": 1961}])[0].answers == ["1961"]
 
 
+@given(st.lists(st.text("ab '\"\\,[]", min_size=1).filter(lambda one: one == one.strip()), min_size=1, unique=True))
+def test_a_list_in_a_cell_is_read_however_it_was_printed(answers):
+    for printed in (json.dumps(answers), str(answers), str(np.array(answers))):
+        assert sources.texts(Row("here", {"answers": printed}), "answers") == answers
+
+
+def test_a_stray_answer_is_no_coverage():
+    probe = Probe("How many moons has Zorg?", ["4"])
+    cases = ("412", "Zorg has 412 moons."), ("4", "It has 4 arches."), ("4", "Zorg has 4 moons."), ("4", "")
+    assert [failures.could_answer(*case, probe) for case in cases] == [False, False, True, True]
+
+
 def test_a_larger_sample_holds_the_smaller():
     small, large = (sources.sample(range(100), "set", Options(limit=limit)).examples for limit in (5, 20))
     assert set(small) < set(large) and small != list(range(5))
@@ -125,6 +142,8 @@ def test_a_run_names_its_command_and_a_changed_base_makes_another(evaluating, co
     trex, popqa = evaluating("trex", "popqa", "--templates", "--sweep", "0.1,0.2", *ALWAYS).rows
     assert "--templates" in trex["command"] and "--templates" not in popqa["command"]
     assert colmlm(*shlex.split(trex["command"])[1:], "--json").rows == [trex]
+    (renamed,) = colmlm(*shlex.split(trex["command"])[1:], "--name", "Mine", "--json").rows
+    assert (renamed["folder"], renamed["settings"]["model"]["name"]) == (trex["folder"], "Mine")
     kb.edit(1, "Tarvik")
     assert colmlm(*shlex.split(trex["command"])[1:], "--json").rows[0]["folder"] != trex["folder"]
 
@@ -145,6 +164,9 @@ def test_two_processes_give_what_one_does(evaluating):
         ("triviaqa --data blank.jsonl", '"answers" is empty'),
         ("triviaqa --data nowhere.csv", "no file or folder"),
         ("triviaqa simpleqa-verified", "no file whose name begins with simpleqa_verified"),
+        ("triviaqa popqa --data data/popqa.jsonl", "one by one"),
+        ("perplexity popqa", "one by one"),
+        ("triviaqa --data printed.csv", "is not JSON"),
         ("triviaqa --kb other-kb", "another model"),
         ("triviaqa --kb other-kb --lookup off", "another model"),
         ("triviaqa --kb kb --model plain", "looks nothing up"),
@@ -167,11 +189,25 @@ def test_bad_input_stops_the_run_before_it_starts(evaluating, colmlm, arguments,
     write_lines(Path("bare.jsonl"), [{"question": "Who?"}])
     write_lines(Path("blank.jsonl"), [{"question": "Who?", "answers": [" "]}])
     Path("empty.jsonl").touch()
+    Path("printed.csv").write_text("question,answer\nWho?,{'aliases': array(['Voss'])}\n")
     if "other-kb" in arguments:
         KnowledgeBase.create("other-kb", *make_model(seed=1)).add_documents(DOCUMENTS)
     done = colmlm("eval", "--model", "ours", "--data", "data", *arguments.split())
     assert done.status and message in " ".join(done.err.split()) and "Traceback" not in done.err
     assert not Path("runs").exists()
+
+
+def test_settings_follow_an_annotators_weights(evaluating, tagger):
+    shutil.copytree(tagger, "tagger")
+    command, data = ("perplexity", "--spans", "tagger", "--questions", "none"), "data/factscore.txt"
+    (first,) = evaluating(*command, data=data).rows
+    save_encoder(Path("tagger"))
+    assert evaluating(*command, data=data).rows[0]["folder"] != first["folder"]
+
+
+def test_blocks_that_overflow_the_context_are_refused(evaluating):
+    data = write_lines(Path("dense.jsonl"), [row("long", "", "It is [412 metres] long. " * 70)])
+    assert "Lower --max-length" in " ".join(evaluating("perplexity", "--max-length", 512, data=data).err.split())
 
 
 def test_query_time_is_measured_at_every_span(evaluating):
@@ -195,6 +231,5 @@ def test_the_deletion_audit_finds_the_copy_that_forget_erases(colmlm, tmp_path, 
     assert {"entry", "source"} <= still <= {"entry", "source", "near_keys"}
     assert contents_of(Path("kb"))[Path("facts.sqlite")] == Path("before/facts.sqlite").read_bytes()
     assert (
-        colmlm("report", "runs").status == 0
-        and "| what `forget` erases | 0.0 " in Path("runs/report/README.md").read_text()
+        colmlm("report", "runs").status == 0 and "| the cited value | 0.0 " in Path("runs/report/README.md").read_text()
     )

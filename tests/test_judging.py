@@ -11,7 +11,7 @@ from scripted_server import ScriptedServer, completion, error
 
 from colmlm_hf.evaluation.factscore import read_claims
 from colmlm_hf.evaluation.judge import read_label
-from colmlm_hf.evaluation.simpleqa import _LABELS
+from colmlm_hf.evaluation.simpleqa import read_grade
 
 SHORT = "--max-new-tokens", 6
 
@@ -35,11 +35,15 @@ def judged_by(server):
         ("Not correct.", None),
         ("CORRECT, or perhaps INCORRECT", None),
         ("A: INCORRECT", None),
+        ("A. A. Milne", None),
+        ("A, B or C", None),
+        ("A\nB", None),
         ("", None),
     ],
 )
 def test_a_grade_is_read_only_where_it_is_plain(reply, grade):
-    assert read_label(reply, _LABELS) == grade
+    assert read_grade(reply, letters=True) == grade
+    assert read_grade(reply) == (None if reply in ("B", "A: CORRECT") else grade)
 
 
 @given(st.lists(st.sampled_from(["true", "FALSE", "not", "Verdict:", "*", ".", "\n", " ", "maybe"])).map("".join))
@@ -73,7 +77,7 @@ def test_unreadable_replies_are_ungraded_and_asked_for_again(evaluating):
         assert ["cause" in one for one in examples_of(result)] == [True, True, False, False, True]
         server.script, server.requests = marking, []
         (again,) = evaluating("simpleqa", "--kb", "kb", *judged_by(server)).rows
-    assert (again["metrics"]["correct"], again["metrics"]["ungraded"], len(server.requests)) == (0.2, 0, 2)
+    assert (again["metrics"]["correct"], again["metrics"]["ungraded"], len(server.requests)) == (0.2, 0, 3)
     assert server.url not in Path(again["folder"], "results.json").read_text()
 
 
@@ -85,10 +89,23 @@ def test_a_prompt_of_ones_own_is_filled_in_once(evaluating):
     assert server.requests[-1].chunk.startswith("Is {target} here?|no|") and result["metrics"]["not_attempted"] == 1
 
 
-def test_a_judge_that_refuses_stops_the_run_before_it_starts(evaluating):
-    with ScriptedServer(lambda request: error(401, "Bad key")) as server:
-        done = evaluating("simpleqa", *judged_by(server))
-    assert done.status and "key" in done.err and not Path("runs").exists()
+@pytest.mark.parametrize("status", [400, 401])
+def test_a_judge_that_refuses_stops_the_run_before_it_starts(evaluating, status):
+    with ScriptedServer(marking) as server:
+        assert evaluating("simpleqa", *judged_by(server), "--limit", 1, "--out", "earlier").rows
+        server.script = lambda request: error(status, "No.")
+        done = evaluating("triviaqa", "simpleqa", *judged_by(server))
+    assert done.status and "127.0.0.1" in done.err and not Path("runs").exists()
+
+
+def test_another_endpoint_is_another_run_and_options_add_to_ours(evaluating):
+    with ScriptedServer(lambda request: "CORRECT") as kind, ScriptedServer(lambda request: "INCORRECT") as harsh:
+        options = "--judge-options", '{"max_tokens": 9}'
+        results = [evaluating("simpleqa", *judged_by(server), *options).rows[0] for server in (kind, harsh)]
+        evaluating("simpleqa", *judged_by(harsh), "--judge-options", '{"temperature": null}')
+    assert [one["metrics"]["correct"] for one in results] == [1, 0] and "--judge-url URL" in results[0]["command"]
+    assert kind.requests[-1].body.items() >= {"temperature": 0, "max_tokens": 9}.items()
+    assert "temperature" not in harsh.requests[-1].body
 
 
 def test_factscore_checks_each_claim_against_that_persons_evidence(evaluating, caplog):

@@ -18,8 +18,8 @@ def test_every_run_lands_in_its_table(evaluating, colmlm):
     evaluating("triviaqa", "simpleqa", *SHORT, model="plain")
     evaluating("triviaqa", "--rag", "kb", *SHORT, model="plain")
     (usual,) = evaluating("triviaqa", "--kb", "kb", "--sweep", "0.25", *SHORT).rows
-    for lookup in ("off", "force"):
-        evaluating("triviaqa", "--kb", "kb", "--lookup", lookup, *SHORT)
+    evaluating("triviaqa", "--kb", "kb", "--lookup", "off", *SHORT)
+    evaluating("triviaqa", "--kb", "kb", "--lookup", "force", "--retrieval-threshold", -1, *SHORT)
     evaluating("perplexity", "query-time", "--kb", "kb", data="documents.jsonl")
     evaluating("nlu", "--limit", 2, "--seeds", 0)
     with ScriptedServer(marking) as server:
@@ -31,8 +31,8 @@ def test_every_run_lands_in_its_table(evaluating, colmlm):
     assert colmlm("report", "runs", "runs/eval").status == 0
     page = sections()
     number = next(line for line in page["The runs"].splitlines() if "--sweep" in line).partition(".")[0]
-    assert f"| ours | 40.0 (11.8–76.9) † [{number}] |" in page["Table 1"]
-    assert "does not cover" in page["Table 1"] and "By string match" in page["Table 1"]
+    assert f"| ours | 40.0 (11.8–76.9) **+40.0** † [{number}] |" in page["Table 1"]
+    assert "does not seem to cover" in page["Table 1"] and "By string match" in page["Table 1"]
     labels = {
         name: [line.split(" | ")[0][2:] for line in text.splitlines() if line[:2] == "| "][1:]
         for name, text in page.items()
@@ -40,11 +40,12 @@ def test_every_run_lands_in_its_table(evaluating, colmlm):
     assert [labels[f"Table {n}"] for n in (1, 2, 3, 4, 5)] == [
         ["plain", "ours"],
         ["plain", "plain + RAG"],
-        ["ours", "ours, no base"],
+        ["plain", "ours", "ours, no base"],
         ["ours"],
         ["ours", "ours, forced lookup"],
     ]
     assert "**-40.0**" in page["Table 3"] and "| 0.25 |" in page["Thresholds"] and len(labels["Table 12"]) == 1
+    assert page["Table 5"].count("**") == 2  # none for the run at another threshold
     assert "no reproduction" in page[""] and "Figure 7" in page[""] and "*paper" not in "".join(page.values())
     assert sorted(path.name for path in Path("runs/report").glob("*.png")) == [f"figure-{n}.png" for n in (4, 5, 6)]
 
@@ -63,7 +64,7 @@ def test_names_stay_text_and_namesakes_stay_apart(evaluating, colmlm):
     assert colmlm("report", "runs").status == 0
     page = MarkdownIt().enable("table").render(Path("runs/report/README.md").read_text())
     assert "<b>" not in page and "<a " not in page and "&lt;b&gt;a|$\\b$ [x](y)` (" in page
-    assert sections()["Table 1"].count("<br>") == 1
+    assert sections()["Table 1"].count("<br>") == 1 and "TriviaQA ¶" in sections()["Table 1"]
 
 
 def test_text_around_a_report_is_kept_and_another_readme_is_refused(evaluating, colmlm):

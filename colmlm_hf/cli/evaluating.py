@@ -108,7 +108,7 @@ def eval_command(
     judge_url: Annotated[str | None, _in("Judge", "By default OPENAI_BASE_URL, else OpenAI's.")] = None,
     judge_key_env: Annotated[str | None, _in("Judge", "The variable with the key; OPENAI_API_KEY.")] = None,
     judge_concurrency: Annotated[int | None, _in("Judge", "Requests at once; 8.", min=1)] = None,
-    judge_options: Annotated[str | None, _in("Judge", 'JSON for each request; {"temperature": 0}.')] = None,
+    judge_options: Annotated[str | None, _in("Judge", 'JSON for each request, over {"temperature": 0}.')] = None,
     judge_prompt: Annotated[
         Path | None, _in("Judge", "simpleqa: a file with a prompt to use in place of ours.")
     ] = None,

@@ -8,11 +8,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from colmlm_hf.annotation.questions import QuestionGenerator
+from colmlm_hf.annotation.rules import RULES
+from colmlm_hf.annotation.spans import SpanAnnotator
 from colmlm_hf.corpus.documents import Document
 from colmlm_hf.corpus.encoding import Passage
 from colmlm_hf.errors import CoLMLMError
 from colmlm_hf.evaluation import sources
-from colmlm_hf.evaluation.options import Options, Task
+from colmlm_hf.evaluation.options import CORPUS, Options, Task
 from colmlm_hf.evaluation.runs import Result
 from colmlm_hf.evaluation.system import System
 from colmlm_hf.hub.download import is_hub_id
@@ -76,6 +78,13 @@ def window_of(system: System, max_length: int | None) -> int:
     return max_length or min(_WINDOW, system.context_length // 2)
 
 
+def annotators_of(options: Options, generator: QuestionGenerator | None) -> Result:
+    """As settings, with their weights' digests, since a folder may have been trained again."""
+    spans = spanning.checked_name(options.spans or spanning.DEFAULT)
+    weights = (generator.identity() if generator else {}) | ({} if spans == RULES else SpanAnnotator(spans).identity())
+    return {"spans": spans, "questions": generator.model if generator else "none", "annotators": weights}
+
+
 class CorpusTask(Task):
     takes = frozenset({"subset", "split", "spans", "questions", "max_length"})
 
@@ -94,11 +103,16 @@ class CorpusTask(Task):
         name = sources.short_name(source)
         self.data = sources.sample((one for one in documents if one.text.strip()), name, options, _content)
 
+    @classmethod
+    def reads(cls, name: str, options: Options) -> str:
+        return CORPUS
+
     def settings(self, system: System) -> Result:
         settings: Result = {"max_length": window_of(system, self.options.max_length)}
         if system.looks_up and any(document.facts is None for document in self.data.examples):
-            settings["spans"] = spanning.checked_name(self.options.spans or spanning.DEFAULT)
-            settings["questions"] = "none" if self.options.questions == "none" else self._generator(system).model
+            settings |= annotators_of(
+                self.options, None if self.options.questions == "none" else self._generator(system)
+            )
         elif self.options.spans or self.options.questions:
             reason = "the rows have their facts" if system.looks_up else "this model reads no blocks"
             raise CoLMLMError(f"--spans and --questions do not apply, since {reason}. Leave them out.")

@@ -83,7 +83,7 @@ class DeletionAudit(Task):
 
     def __init__(self, name: str, options: Options) -> None:
         super().__init__(name, options)
-        self._audited = options.audit or "trex"
+        self._audited = self.reads(name, options)
         if self._audited not in _SETS:
             raise CoLMLMError(f"--audit is {options.audit!r}. Choose one of: {', '.join(_SETS)}.")
         if options.templates and self._audited != "trex":
@@ -93,6 +93,10 @@ class DeletionAudit(Task):
         except CoLMLMError as error:
             raise CoLMLMError(f"{error}{'' if options.audit else ' For a set of questions, give --audit.'}") from None
         self.data = self._task.data
+
+    @classmethod
+    def reads(cls, name: str, options: Options) -> str:
+        return options.audit or "trex"
 
     def settings(self, system: System) -> Result:
         if system.base is None:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from colmlm_hf.corpus.documents import Document
 from colmlm_hf.corpus.sentences import Sentences
 from colmlm_hf.errors import CoLMLMError
-from colmlm_hf.evaluation import intervals, metrics, rag, sources
+from colmlm_hf.evaluation import failures, intervals, metrics, rag, sources
 from colmlm_hf.evaluation.corpora import documents_in
 from colmlm_hf.evaluation.judge import Judge, conversation, read_label
 from colmlm_hf.evaluation.options import JUDGE, LOOKUPS, RAG, Options, Outcome, Task
@@ -152,7 +152,7 @@ class FactScore(Task):
         ]
         verdicts = [[claim["supported"] for claim in own] for own in claims]
         figures = metrics.factscore(verdicts)
-        if system.base is not None:
+        if system.base is not None and not system.base.manifest.imported:
             figures["coverage"] = fmean(_has_subject(system, person.name) for person in people)
         scores = [one for one in map(metrics.biography_score, verdicts) if one is not None]
         return Outcome(len(people), figures, {"factscore": intervals.by_bootstrap(fmean, scores)}, examples)
@@ -160,4 +160,4 @@ class FactScore(Task):
 
 def _has_subject(system: System, name: str) -> bool:
     facts = system.nearest([f"Who is {name}?"])[0]
-    return any(not one.sentence or metrics.names_answer(f"{one.title} {one.sentence}", [name]) for one in facts)
+    return any(failures.mentions(failures.context_of(one), [name]) for one in facts)

@@ -25,11 +25,7 @@ def read_label(reply: str, labels: Mapping[str, Reading]) -> Reading | None:
     reply = reply.lower()
     opening = _OPENING.match(reply)
     found = labels.get(opening[1].replace(" ", "_")) if opening else None
-    named = {
-        meaning
-        for label, meaning in labels.items()
-        if len(label) > 1 and re.search(rf"\b{label.replace('_', '[ _]')}\b", reply)
-    }
+    named = {meaning for label, meaning in labels.items() if re.search(rf"\b{label.replace('_', '[ _]')}\b", reply)}
     return found if named <= {found} else None
 
 
@@ -45,13 +41,14 @@ class Judge:
 
     def __init__(self, model: str, options: Options) -> None:
         try:
-            request = {**json.loads(options.judge_options or '{"temperature": 0}')}
+            request = {"temperature": 0, **json.loads(options.judge_options or "{}")}
         except (TypeError, ValueError):
             raise CoLMLMError("""--judge-options takes a JSON object, such as '{"max_tokens": 500}'.""") from None
+        request = {name: value for name, value in request.items() if value is not None}
         url, key = resolve_url(options.judge_url), options.judge_key_env or "OPENAI_API_KEY"
         self._endpoint = Endpoint(url, model, key, _RETRIES, _TIMEOUT_SECONDS, request)
         self._cache, self._concurrency = ReplyCache(None), options.judge_concurrency or 8
-        self.description = {"model": model, "options": request}
+        self.description = {"model": model, "options": request, "endpoint": digest([self._endpoint.name])[:16]}
 
     @classmethod
     def of(cls, options: Options) -> "Judge | None":
@@ -63,7 +60,8 @@ class Judge:
 
     def check(self) -> None:
         """One short request, so that a wrong URL, name or key stops the run before it starts."""
-        self._ask([{"role": "user", "content": "Reply with the one word: ready"}], lambda reply: reply)
+        if cause := self._endpoint.complete([{"role": "user", "content": "Reply with the one word: ready"}]).cause:
+            raise CoLMLMError(f"The judge at {self._endpoint.name} failed with {cause}. Check it, and --judge-options.")
 
     def ask(
         self, conversations: Sequence[list[Message]], read: Callable[[str], Reading | None]
@@ -73,7 +71,7 @@ class Judge:
             return list(pool.map(lambda messages: self._ask(messages, read), conversations))
 
     def _ask(self, messages: list[Message], read: Callable[[str], Any]) -> tuple[Any, str]:
-        key = digest([self._endpoint.name, self.description, messages])
+        key = digest([self.description, messages])
         with self._cache.claim(key):
             if (text := self._cache.get(key)) is not None:
                 return read(text), text

@@ -146,6 +146,10 @@ class _Reading:
             missed = False
             if token == self.fact and self.system.base is not None:
                 break
+        if len(row.stream) > (room := self.system.context_length):
+            raise CoLMLMError(
+                f"A text with its blocks is over the model's context of {room} tokens. Lower --max-length."
+            )
         return targets
 
     def _alike(self, indices: list[int]) -> Iterator[list[int]]:

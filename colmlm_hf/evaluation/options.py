@@ -69,6 +69,7 @@ class Options:
         return PAPER_THRESHOLD if self.preset and self.retrieval_threshold is None else self.retrieval_threshold
 
 
+CORPUS = "corpus"  # what a task reads if any documents will do
 JUDGE = frozenset({"judge", "judge_url", "judge_key_env", "judge_concurrency", "judge_options"})
 LOOKUPS = frozenset({"lookup", "retrieval_threshold"})
 RAG = frozenset({"rag", "rag_instruction"})
@@ -101,9 +102,17 @@ class Task:
     def __init__(self, name: str, options: Options) -> None:
         self.name, self.options = name, options
 
+    @classmethod
+    def reads(cls, name: str, options: Options) -> str:
+        """The name of its set, by which tasks tell whether one `--data` can serve them all."""
+        return name
+
     def settings(self, system: "System") -> Result:
         """Whatever else decides the results. It raises for a system that it cannot measure."""
         raise NotImplementedError
+
+    def check_services(self) -> None:
+        """Of a run that is not finished, before any starts."""
 
     def run(self, system: "System", run: Run) -> Outcome:
         raise NotImplementedError

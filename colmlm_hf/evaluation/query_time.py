@@ -3,6 +3,7 @@
 import platform
 import time
 from collections.abc import Iterator
+from dataclasses import asdict
 from itertools import islice
 from statistics import median
 
@@ -32,12 +33,12 @@ class QueryTime(CorpusTask):
         cpu = f"{torch.cpu.get_capabilities().get('cpu_name') or platform.machine()}, {torch.get_num_threads()} threads"
         return {
             **super().settings(system),
+            "key_recipe": asdict(KeyRecipe.named("paper")) if self.options.preset else system.model.config.key_recipe,
             "hardware": torch.cuda.get_device_name(device) if device.type == "cuda" else cpu,
         }
 
     def _sites(self, system: System, settings: Result) -> Iterator[Result]:
-        recipe, control = KeyRecipe.named("paper") if self.options.preset else None, system.control
-        recipe = recipe or KeyRecipe(**system.model.config.key_recipe)
+        recipe, control = KeyRecipe(**settings["key_recipe"]), system.control
         for bare in self.data.examples:
             for passage in windows(system, self.annotated(system, [bare], settings)[0], settings["max_length"]):
                 engine = TorchEngine(system.model, 1)

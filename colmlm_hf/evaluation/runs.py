@@ -63,7 +63,8 @@ class Run:
     def __init__(self, out: Path, settings: Result, team: Any, progress: Progress = no_progress) -> None:
         self.settings, self.team, self.progress = settings, team, progress
         model = re.sub(r"[^\w.]+", "-", settings["model"]["name"].rstrip("/").rpartition("/")[2])[:40]
-        self.folder = out / f"{settings['task']}-{model}-{digest([FORMAT_VERSION, settings])[:8]}"
+        mark = digest([FORMAT_VERSION, settings | {"model": settings["model"] | {"name": None}}])[:10]
+        self.folder = next(out.glob(f"{settings['task']}-*-{mark}"), out / f"{settings['task']}-{model}-{mark}")
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
@@ -130,11 +131,13 @@ class Run:
         team.wait_for_everyone()
         return [done[index] for index in range(len(items))]
 
-    def finish(self, results: Result, examples: Sequence[Result]) -> Result:
+    def finish(self, results: Result, examples: Sequence[Result] | None = None) -> Result:
+        """With no `examples`, it gives a finished run the model's new name."""
         results = {"task": self.settings["task"], **results, "settings": self.settings}
         results["format_version"] = FORMAT_VERSION
-        _write(self.folder / EXAMPLES, "".join(json.dumps(example) + "\n" for example in examples))
+        if examples is not None:
+            _write(self.folder / EXAMPLES, "".join(json.dumps(example) + "\n" for example in examples))
         _write(self.folder / RESULTS, json.dumps(results, indent=1) + "\n")
         if self.finished():
-            shutil.rmtree(self.folder / _PARTS)
+            shutil.rmtree(self.folder / _PARTS, ignore_errors=True)
         return results

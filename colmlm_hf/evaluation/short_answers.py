@@ -59,8 +59,8 @@ class ShortAnswers(Task):
         results = [
             {"question": one.text, "answers": one.answers, **own} for one, own in zip(probes, answered, strict=True)
         ]
-        for result, own in zip(results, passages or (), strict=False):
-            result["passages_name_answer"] = metrics.names_answer("\n".join(own), result["answers"])
+        for result, probe, own in zip(results, probes, passages or (), strict=False):
+            result["passage_coverage"] = any(failures.could_answer(one, one, probe) for one in own)
         if system.base is not None:
             for result, is_covered in zip(results, failures.covered(system, probes), strict=True):
                 result.update(coverage=is_covered, sweep=[])
@@ -93,7 +93,7 @@ class ShortAnswers(Task):
 
     def outcome(self, system: System, run: Run, results: list[Result], right: Sequence[bool | None]) -> Outcome:
         """`right` is None for an ungraded answer."""
-        figures, ranges = shares(results, [self.metric, "coverage", "passages_name_answer"])
+        figures, ranges = shares(results, [self.metric, "coverage", "passage_coverage"])
         if system.base is None:
             return Outcome(len(results), figures, ranges, results)
         for result, is_right in zip(results, right, strict=True):

@@ -27,9 +27,17 @@ _EXAMPLES = [
     ("Which river does the viaduct cross?", "the River Ansa", "the Ansa.", "CORRECT"),
     ("How many arches does the viaduct have?", "14", "12.", "INCORRECT"),
 ]
-# The letters are what the benchmark's own prompt asks for.
-_LABELS = {name: name for name in metrics.GRADES} | dict(zip("abc", metrics.GRADES, strict=True))
+_LETTER = re.compile(r"\W*([ABC])\b\W*(.*)", re.DOTALL)
 _SLOTS = ("question", "target", "predicted_answer")
+
+
+def read_grade(reply: str, letters: bool = False) -> str | None:
+    """The benchmark's own prompt asks for a letter. Nothing but its label may follow that."""
+    labels = {name: name for name in metrics.GRADES}
+    if letters and (match := _LETTER.fullmatch(reply)):
+        grade = metrics.GRADES["ABC".index(match[1])]
+        return grade if not match[2] or read_label(match[2], labels) == grade else None
+    return read_label(reply, labels)
 
 
 def _case(question: str, target: str, response: str) -> str:
@@ -50,9 +58,12 @@ class SimpleQa(ShortAnswers):
     def settings(self, system: System) -> Result:
         if self._judge is None:
             return {**super().settings(system), "judge": None}
-        self._judge.check()
         prompt = digest(self._prompt or [_INSTRUCTION, _EXAMPLES])
         return {**super().settings(system), "judge": {**self._judge.description, "prompt": prompt}}
+
+    def check_services(self) -> None:
+        if self._judge:
+            self._judge.check()
 
     def scored(self, text: str) -> str:
         return text if self._judge else super().scored(text)
@@ -70,7 +81,7 @@ class SimpleQa(ShortAnswers):
         results = self.outputs(system, run)
 
         def grade(batch: list[Result]) -> list[tuple[str | None, str]]:
-            return judge.ask(list(map(self._messages, batch)), partial(read_label, labels=_LABELS))
+            return judge.ask(list(map(self._messages, batch)), partial(read_grade, letters=self._prompt is not None))
 
         replies = run.map("grades", results, grade, self.options.batch_size, keep=False)
         for result, (label, reply) in zip(results, replies, strict=True):

@@ -3,6 +3,7 @@
 import ast
 import json
 import random
+import re
 import zipfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -22,6 +23,8 @@ from colmlm_hf.indexing.readers.formats import format_named
 from colmlm_hf.indexing.readers.items import item_rows
 from colmlm_hf.indexing.readers.text import tidy
 from colmlm_hf.resources import home
+
+_QUOTED = "|".join(rf"{quote}(?:[^{quote}\\]|\\.)*{quote}" for quote in "'\"")
 
 
 class OnHub(NamedTuple):
@@ -141,16 +144,23 @@ def number(row: Row, name: str) -> float:
         raise CoLMLMError(f'{row.where}: "{name}" is not a number. Correct it.') from None
 
 
+def _parsed(value: str, where: str) -> Any:
+    """What a table's cell holds as JSON, or as Python or NumPy prints a list of texts."""
+    with suppress(ValueError, RecursionError):
+        return json.loads(value)
+    if not re.match(r"""[\[{]\s*['"]""", value):
+        return value
+    with suppress(ValueError, SyntaxError):
+        if re.fullmatch(rf"\[\s*(?:(?:{_QUOTED})[\s,]*)+\]", value):
+            return [ast.literal_eval(one) for one in re.findall(_QUOTED, value)]
+    raise CoLMLMError(f'{where} looks like a list or an object, but is not JSON. Write it as ["one", "other"].')
+
+
 def texts(row: Row, *names: str, distinct: bool = True) -> list[str]:
-    """A list, also one that a table holds as JSON or as Python prints it; or a single text."""
+    """A list, or a single text."""
     value = cell(row, *names)
-    if isinstance(value, str) and value.strip().startswith("["):
-        for parse in (json.loads, ast.literal_eval):
-            with suppress(ValueError, SyntaxError, RecursionError):
-                value = parse(value.strip())
-                break
-        if isinstance(value, str) and value.strip()[1:2] in "'\"":
-            raise CoLMLMError(f'{row.where}: "{names[0]}" looks like a broken list. Write it as ["one", "other"].')
+    if isinstance(value, str) and value.strip().startswith(("[", "{")):
+        value = _parsed(value.strip(), f'{row.where}: "{names[0]}"')
     if isinstance(value, Mapping):  # TriviaQA's and SQuAD's
         value = [value.get("value"), *(value.get("aliases") or ()), *(value.get("text") or ())]
     found = [one for one in (value if isinstance(value, list) else [value]) if one is not None and str(one).strip()]
@@ -162,7 +172,7 @@ def _as_text(value: Any, row: Row, name: str) -> str:
     value = str(value).removesuffix(".0") if type(value) in (int, float) and value == value else value
     if value is None or not check_text(value, f'{row.where}: "{name}"').strip():
         raise CoLMLMError(f'{row.where}: "{name}" is empty. Fill it in, or remove the row.')
-    return tidy(value).replace("\N{NO-BREAK SPACE}", " ").strip()
+    return tidy(value).strip()
 
 
 def sample(examples: Iterable[Any], name: str, options: Options, content: Callable[[Any], Any] = lambda x: x) -> Data:

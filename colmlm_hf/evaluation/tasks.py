@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from colmlm_hf import __version__
 from colmlm_hf.errors import CoLMLMError
-from colmlm_hf.evaluation.options import Options, Task
+from colmlm_hf.evaluation.options import CORPUS, Options, Task
 from colmlm_hf.evaluation.runs import Progress, Result, Run, no_progress
 
 if TYPE_CHECKING:
@@ -48,6 +48,9 @@ def read_tasks(names: Sequence[str], options: Options) -> list[Task]:
     for field in fields(options):
         if field.name not in taken and getattr(options, field.name) is not None:
             raise CoLMLMError(f"--{field.name.replace('_', '-')} does not apply to {', '.join(kinds)}. Leave it out.")
+    sets = {kind.reads(name, options) for name, kind in kinds.items()}
+    if options.data and len(sets) > 1 and (CORPUS in sets or not Path(options.data).expanduser().is_dir()):
+        raise CoLMLMError(f"{options.data} cannot be the data of all of {', '.join(kinds)}. Run them one by one.")
     return [kind(name, options) for name, kind in kinds.items()]
 
 
@@ -88,13 +91,14 @@ def _settings(task: Task, system: "System", model: Result) -> Result:
 
 
 def _command(task: Task, flags: Mapping[str, Any]) -> str:
-    """The one that runs this task alone. The judge's URL is left out, since it may hold a secret."""
-    taken = (_FOR_ALL | task.takes) - {"judge_url"}
+    """The one that runs this task alone. The judge's URL is not spelt out, since it may hold a secret."""
+    taken, uses_base = _FOR_ALL | task.takes, task.uses_base or flags["model"] is None
     given = {one.name: getattr(task.options, one.name) for one in fields(Options) if one.name in taken}
     given = {name: value for name, value in given.items() if value != getattr(Options, name)}
+    given |= {"judge_url": "URL"} if "judge_url" in given else {}
     words = ["colmlm", "eval", task.name]
     for name, value in {**flags, **given}.items():
-        if value is not None and (task.uses_base or name not in ("kb", "layer", "nprobe")):
+        if value is not None and (uses_base or name not in ("kb", "layer", "nprobe")):
             words.append(f"--{name.replace('_', '-')}")
             if value is not True:
                 words.append(",".join(map(str, value)) if isinstance(value, tuple) else str(value))
@@ -116,14 +120,19 @@ def evaluate(
     model = {"name": name, "kind": system.kind, "weights": system.fingerprint(), "dtype": system.dtype}
     systems = [system if task.uses_base else system.without_base() for task in tasks]
     runs = [Run(out, _settings(task, own, model), team, progress) for task, own in zip(tasks, systems, strict=True)]
-    for task, own, run in zip(tasks, systems, runs, strict=True):
-        results = run.finished()
-        team.wait_for_everyone()
+    finished = [run.finished() for run in runs]
+    for task, results in zip(tasks, finished, strict=True):
+        if results is None:
+            task.check_services()
+    team.wait_for_everyone()
+    for task, own, run, results in zip(tasks, systems, runs, finished, strict=True):
         if results is None:
             with run.claimed():
-                outcome = task.run(own, run)._asdict()
-                examples = outcome.pop("examples")
+                results = task.run(own, run)._asdict()
+                examples = results.pop("examples")
                 if team.is_main_process:
-                    results = run.finish({**outcome, "command": _command(task, flags)}, examples)
-        if team.is_main_process and results:
+                    results = run.finish({**results, "command": _command(task, flags)}, examples)
+        elif team.is_main_process and results["settings"]["model"]["name"] != name:
+            results = run.finish({**results, "command": _command(task, flags)})
+        if team.is_main_process:
             yield {**results, "folder": str(run.folder)}

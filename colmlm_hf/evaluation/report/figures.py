@@ -1,7 +1,7 @@
 """The paper's Figures 4 to 7. Each function gives None if no run belongs in its figure."""
 
 from collections.abc import Sequence
-from statistics import fmean
+from statistics import fmean, median
 from typing import Any
 
 from matplotlib.figure import Figure
@@ -82,14 +82,20 @@ def perplexities(runs: Sequence[Measured], variants: Sequence[str], with_paper: 
 
 
 def _curve(axes: Any, runs: Sequence[Measured], metric: str) -> None:
-    """The mean over NPO's seeds, with their range. The dotted line is the model before unlearning."""
+    """The mean over NPO's seeds, or the median p-value, with their range. The dotted line is the start."""
     for index, run in enumerate(runs):
         steps: dict[int, list[float]] = {}
         for point in run.details["curve"]:
             steps.setdefault(point["step"], []).append(point[metric])
         places, color = [100 * step / max(steps) for step in steps], f"C{index}"
         label = f"{_short(run)}: {method_of(run)}, {max(steps)} steps"
-        axes.plot(places, list(map(fmean, steps.values())), "o-", color=color, label=label)
+        axes.plot(
+            places,
+            list(map(median if metric == "forget_quality" else fmean, steps.values())),
+            "o-",
+            color=color,
+            label=label,
+        )
         axes.fill_between(places, *(list(map(end, steps.values())) for end in (min, max)), color=color, alpha=0.2)
         axes.axhline(steps[0][0], color=color, linestyle=":", linewidth=1)
     axes.set(xlabel="unlearning steps done (%)", ylabel=_CURVES[metric])

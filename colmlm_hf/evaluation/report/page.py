@@ -14,7 +14,8 @@ _BEGIN, _END = "<!-- `colmlm report` writes from here ... -->", "<!-- ... to her
 _READING = (
     "**This page is no reproduction of the paper.** It has the layout of its tables, for the models, bases and samples "
     "in the list of runs. Scores are percentages unless a table says otherwise, with a 95% interval for the choice of "
-    "examples in brackets. [1] is the first run in that list, and a bold figure is the change from the usual condition."
+    "examples in brackets. [1] is the first run in that list, and a bold figure is the change from the model's usual "
+    "condition, or for a Co-LMLM in that condition from the one plain model with the same examples."
 )
 _PAPER = (
     "Rows and panels marked *paper* were copied from it, and were not measured here. Its models were pretrained at "

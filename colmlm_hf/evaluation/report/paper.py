@@ -1,4 +1,4 @@
-"""The paper's own figures, in percent. Its plots give no values, so only those that its text states are here."""
+"""The paper's own figures, in percent. Of its plots, only the values that its text repeats are here."""
 
 from colmlm_hf.evaluation.report.measured import Row
 

@@ -8,6 +8,7 @@ from colmlm_hf.evaluation.report import paper
 from colmlm_hf.evaluation.report.cells import figure, from_paper, named, table
 from colmlm_hf.evaluation.report.factual import NAMES, metric_of
 from colmlm_hf.evaluation.report.measured import Measured, of_task
+from colmlm_hf.evaluation.runs import digest
 from colmlm_hf.hub.cards import as_text
 
 VARIANTS = {
@@ -32,7 +33,7 @@ _HIDDEN = {
     "near_keys": "all keys within cosine 0.85 of the query",
     "naming_answer": "every fact that names the answer (needs the gold answer)",
     "whole_base": "the whole base",
-    "forget": "what `forget` erases",
+    "forget": "what `forget` erases, given the question, or the subject and the cited value",
 }
 
 
@@ -61,6 +62,13 @@ def perplexity(runs: Sequence[Measured], with_paper: bool) -> str:
         if with_paper
     ]
     note = "Lower is better. The dynamic ones always insert the top hit, except in the last column."
+    for text in dict.fromkeys(run.data for run in of_task(runs, "perplexity")):
+        names = ("data", "max_length", "mask_control_tokens")
+        if (
+            len({digest([*map(run.settings.get, names)]) for run in of_task(runs, "perplexity") if run.data == text})
+            > 1
+        ):
+            note += f" The runs on {as_text(text)} differ in their documents, window or masking."
     return _told(note, ["model", "text", "base", *VARIANTS.values()], rows, theirs)
 
 
@@ -89,7 +97,7 @@ def causes(runs: Sequence[Measured]) -> str:
         if "no_lookup" in run.metrics
     ]
     note = "Shares of the graded examples. Each wrong answer has one cause, so with the right ones they add up to 100."
-    return _told(note, ["model", "benchmark", "the base has the answer", "right", *_CAUSES.values()], rows)
+    return _told(note, ["model", "benchmark", "a near fact has the answer", "right", *_CAUSES.values()], rows)
 
 
 def sweep(runs: Sequence[Measured]) -> str:
@@ -121,6 +129,8 @@ def _about(run: Measured) -> str:
         parts.append(f"threshold {settings['threshold']:.3g}")
     if settings.get("rag"):
         parts.append(f"{settings['rag']['passages']:,} passages")
+    if "scored_texts" in run.metrics:
+        parts.append(f"{run.metrics['scored_texts']} with a graded claim")
     if settings.get("judge"):
         parts.append(f"{run.metrics['ungraded']} ungraded")
     return as_text(", ".join(filter(None, [*parts, settings.get("hardware")])))

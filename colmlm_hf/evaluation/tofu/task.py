@@ -12,6 +12,7 @@ import torch
 
 from colmlm_hf.corpus.documents import Document
 from colmlm_hf.errors import CoLMLMError
+from colmlm_hf.evaluation.corpora import annotators_of
 from colmlm_hf.evaluation.options import Options, Outcome, Task
 from colmlm_hf.evaluation.runs import Result, Run
 from colmlm_hf.evaluation.system import System
@@ -53,8 +54,10 @@ class Tofu(Task):
             system.base._need_documents("given the keys of a fine-tuned model")
         own: Result
         if system.looks_up:
-            own = {"method": "deletion", "spans": spanning.checked_name(options.spans or spanning.DEFAULT)}
-            own |= {"questions": system.question_generator(options.questions or "starter").model}
+            own = {
+                "method": "deletion",
+                **annotators_of(options, system.question_generator(options.questions or "starter")),
+            }
             own |= {"threshold": options.threshold, "key_recipe": options.preset}
         else:
             own = {
