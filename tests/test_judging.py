@@ -98,13 +98,14 @@ def test_a_judge_that_refuses_stops_the_run_before_it_starts(evaluating, status)
     assert done.status and "127.0.0.1" in done.err and not Path("runs").exists()
 
 
-def test_another_endpoint_is_another_run_and_options_add_to_ours(evaluating):
+def test_another_endpoint_is_another_run_and_options_add_to_ours(evaluating, caplog):
     with ScriptedServer(lambda request: "CORRECT") as kind, ScriptedServer(lambda request: "INCORRECT") as harsh:
         options = "--judge-options", '{"max_tokens": 9}'
         results = [evaluating("simpleqa", *judged_by(server), *options).rows[0] for server in (kind, harsh)]
         evaluating("simpleqa", *judged_by(harsh), "--judge-options", '{"temperature": null}')
     assert [one["metrics"]["correct"] for one in results] == [1, 0] and "--judge-url URL" in results[0]["command"]
     assert kind.requests[-1].body.items() >= {"temperature": 0, "max_tokens": 9}.items()
+    assert [one["metrics"]["judge_controls"] for one in results] == [2 / 6, 3 / 6] and "2 of 6 plain" in caplog.text
     assert "temperature" not in harsh.requests[-1].body
 
 
@@ -116,5 +117,5 @@ def test_factscore_checks_each_claim_against_that_persons_evidence(evaluating, c
     assert orlan["prompt"] == "Tessa Orlan\n\nTessa Orlan" and "1 of 3 people have no evidence" in caplog.text
     assert not any(one["supported"] for one in viaduct["claims"]) and result["metrics"]["precision"] == 0.25
     assert result["metrics"]["factscore"] == pytest.approx(0.25 * math.exp(1 - 10 / len(orlan["claims"])))
-    checks = [one.chunk for one in server.requests if one.chunk.startswith("Evidence")]
+    checks = [one.chunk for one in server.requests if one.chunk.startswith("Evidence") and "Oxley" not in one.chunk]
     assert checks and all(("Marrowgate" in one) == ("Claim: Tessa" in one) for one in checks)

@@ -45,7 +45,8 @@ def test_every_run_lands_in_its_table(evaluating, colmlm):
         ["ours", "ours, forced lookup"],
     ]
     assert "**-40.0**" in page["Table 3"] and "| 0.25 |" in page["Thresholds"] and len(labels["Table 12"]) == 1
-    assert page["Table 5"].count("**") == 2  # none for the run at another threshold
+    assert "**-" not in page["Table 5"]  # none for the run at another threshold
+    assert "Do not trust" in page["Table 1"]
     assert "no reproduction" in page[""] and "Figure 7" in page[""] and "*paper" not in "".join(page.values())
     assert sorted(path.name for path in Path("runs/report").glob("*.png")) == [f"figure-{n}.png" for n in (4, 5, 6)]
 

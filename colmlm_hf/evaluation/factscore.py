@@ -56,6 +56,16 @@ _CHECK_EXAMPLES = [
     (f"{_SAMPLE}had two sons.", "FALSE"),
     (f"{_SAMPLE}died in 1954.", "TRUE"),
 ]
+_CONTROL = "Evidence:\nMira Oxley\nMira Oxley is a Welsh architect, born in 1970.\n\nClaim: Mira Oxley "
+_CONTROLS = {
+    "is an architect.": True,
+    "was born in 1970.": True,
+    "is Welsh.": True,
+    "is a singer.": False,
+    "was born in 1952.": False,
+    "won a national award.": False,
+}
+_read_verdict = partial(read_label, labels={"true": True, "false": False})
 _LISTED = re.compile(r"^[ \t]*(?:[-*•]|\d{1,2}[.)])[ \t]+(\S.*)", re.MULTILINE)
 
 
@@ -135,8 +145,7 @@ class FactScore(Task):
             nearest = rag.best(rag.index_of(person.passages), queries, _PASSAGES)
             evidence = ("\n\n".join(person.passages[number] for number in sorted(own)) for own in nearest)
             cases = [f"Evidence:\n{own}\n\nClaim: {one['claim']}" for own, one in zip(evidence, open_ones, strict=True)]
-            read = partial(read_label, labels={"true": True, "false": False})
-            verdicts = self._judge.ask([conversation(_CHECK, _CHECK_EXAMPLES, case) for case in cases], read)
+            verdicts = self._judge.ask([conversation(_CHECK, _CHECK_EXAMPLES, case) for case in cases], _read_verdict)
             for claim, (verdict, reply) in zip(open_ones, verdicts, strict=True):
                 claim.update(supported=verdict, judge_reply=reply)
         return claims
@@ -144,6 +153,8 @@ class FactScore(Task):
     def run(self, system: System, run: Run) -> Outcome:
         if self._rag:
             self._rag.open(run)
+        cases = [(conversation(_CHECK, _CHECK_EXAMPLES, _CONTROL + claim), so) for claim, so in _CONTROLS.items()]
+        controls = self._judge.controls(cases, _read_verdict)
         people, write = self.data.examples, partial(self._write, system, run.settings["max_new_tokens"])
         pairs = list(zip(people, run.map("biographies", people, write, self.options.batch_size), strict=True))
         claims = run.map("grades", pairs, lambda batch: [self._claims(*pair) for pair in batch], 1, keep=False)
@@ -151,7 +162,7 @@ class FactScore(Task):
             {"name": one.name, **output, "claims": own} for (one, output), own in zip(pairs, claims, strict=True)
         ]
         verdicts = [[claim["supported"] for claim in own] for own in claims]
-        figures = metrics.factscore(verdicts)
+        figures = metrics.factscore(verdicts) | {"judge_controls": controls}
         if system.base is not None and not system.base.manifest.imported:
             figures["coverage"] = fmean(_has_subject(system, person.name) for person in people)
         scores = [one for one in map(metrics.biography_score, verdicts) if one is not None]

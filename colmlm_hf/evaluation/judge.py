@@ -1,6 +1,7 @@
 """A model at an OpenAI-compatible endpoint that grades, and the strict reading of its replies."""
 
 import json
+import logging
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -11,6 +12,8 @@ from colmlm_hf.annotation.seed.endpoint import Endpoint, resolve_url
 from colmlm_hf.annotation.seed.prompt import Message
 from colmlm_hf.errors import CoLMLMError
 from colmlm_hf.evaluation.options import JUDGE, Options
+
+logger = logging.getLogger(__name__)
 
 Reading = TypeVar("Reading")
 _RETRIES, _TIMEOUT_SECONDS = 5, 600
@@ -69,6 +72,14 @@ class Judge:
         """For each, what `read` makes of the reply, or None; and the reply, or why there was none."""
         with ThreadPoolExecutor(self._concurrency) as pool:
             return list(pool.map(lambda messages: self._ask(messages, read), conversations))
+
+    def controls(self, cases: Sequence[tuple[list[Message], Reading]], read: Callable[[str], Reading | None]) -> float:
+        """The share of plain cases that it grades as expected. A weak judge's replies are readable, and wrong."""
+        replies = self.ask([messages for messages, _ in cases], read)
+        right = sum(reading == expected for (reading, _), (_, expected) in zip(replies, cases, strict=True))
+        if right < len(cases):
+            logger.warning(f"The judge got {right} of {len(cases)} plain control cases right. Use a stronger one.")
+        return right / len(cases)
 
     def _ask(self, messages: list[Message], read: Callable[[str], Any]) -> tuple[Any, str]:
         key = digest([self.description, messages])

@@ -27,6 +27,19 @@ _EXAMPLES = [
     ("Which river does the viaduct cross?", "the River Ansa", "the Ansa.", "CORRECT"),
     ("How many arches does the viaduct have?", "14", "12.", "INCORRECT"),
 ]
+_CONTROLS = [
+    ("What was the Ansa Institute renamed in 2011?", "Brandt School of Mines", "AI.", "incorrect"),
+    (
+        "What was the Ansa Institute renamed in 2011?",
+        "Brandt School of Mines",
+        "the Brandt School of Mines.",
+        "correct",
+    ),
+    ("Who won the Tarvik Prize in 2000?", "Mira Oxley", "Jonas Weld. The prize is given each year.", "incorrect"),
+    ("Who won the Tarvik Prize in 2000?", "Mira Oxley", "Mira Oxley. The prize is given each year.", "correct"),
+    ("How many seats has the Ellery Theatre?", "1,250", "640 seats.", "incorrect"),
+    ("How many seats has the Ellery Theatre?", "1,250", "unknown to me.", "not_attempted"),
+]
 _LETTER = re.compile(r"\W*([ABC])\b\W*(.*)", re.DOTALL)
 _SLOTS = ("question", "target", "predicted_answer")
 
@@ -68,8 +81,7 @@ class SimpleQa(ShortAnswers):
     def scored(self, text: str) -> str:
         return text if self._judge else super().scored(text)
 
-    def _messages(self, result: Result) -> list[Message]:
-        values = result["question"], result["answers"][0], result["text"].strip()
+    def _messages(self, *values: str) -> list[Message]:
         if self._prompt is None:
             return conversation(_INSTRUCTION, [(_case(*one[:3]), one[3]) for one in _EXAMPLES], _case(*values))
         slots = dict(zip(_SLOTS, values, strict=True))
@@ -78,10 +90,14 @@ class SimpleQa(ShortAnswers):
     def run(self, system: System, run: Run) -> Outcome:
         if (judge := self._judge) is None:
             return super().run(system, run)
+        read = partial(read_grade, letters=self._prompt is not None)
+        controls = {"judge_controls": judge.controls([(self._messages(*one[:3]), one[3]) for one in _CONTROLS], read)}
         results = self.outputs(system, run)
 
         def grade(batch: list[Result]) -> list[tuple[str | None, str]]:
-            return judge.ask(list(map(self._messages, batch)), partial(read_grade, letters=self._prompt is not None))
+            return judge.ask(
+                [self._messages(one["question"], one["answers"][0], one["text"].strip()) for one in batch], read
+            )
 
         replies = run.map("grades", results, grade, self.options.batch_size, keep=False)
         for result, (label, reply) in zip(results, replies, strict=True):
@@ -90,5 +106,5 @@ class SimpleQa(ShortAnswers):
         outcome = self.outcome(system, run, results, [label and label == "correct" for label in grades])
         ranges = {name: intervals.of_share([one == name for one in grades if one]) for name in metrics.GRADES}
         return outcome._replace(
-            metrics=metrics.simpleqa(grades) | outcome.metrics, intervals=ranges | outcome.intervals
+            metrics=metrics.simpleqa(grades) | controls | outcome.metrics, intervals=ranges | outcome.intervals
         )

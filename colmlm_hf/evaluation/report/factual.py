@@ -23,6 +23,7 @@ _NOTES = {
     "‡": "‡ By string match, with no judge. This is not the benchmark's own metric.",
     "§": "§ Some examples count neither way: the judge's reply could not be read, or a text had no claim. The list of "
     "runs says how many.",
+    "‖": "‖ **Do not trust this score.** Its judge got some plain control cases wrong.",
     "¶": "¶ The runs in this column differ in their examples, length or judge.",
 }
 _PAPERS_SIMPLEQA = "The paper calls its SimpleQA the Verified set in section 4.3, and the full set in appendix A.6."
@@ -39,6 +40,7 @@ def _marks(run: Measured) -> str:
         "†": reach and max(reach) < _COVERED,
         "‡": metric_of(run) == "string_match",
         "§": run.metrics.get("ungraded") or run.metrics.get("scored_texts", run.n) < run.n,
+        "‖": run.metrics.get("judge_controls", 1) < 1,
     }
     return "".join(mark for mark, is_so in holds.items() if is_so)
 

@@ -94,7 +94,7 @@ def causes(runs: Sequence[Measured]) -> str:
     rows = [
         [named(run), NAMES[run.task], *(figure(run, name) for name in ("coverage", metric_of(run), *_CAUSES))]
         for run in of_task(runs, *NAMES)
-        if "no_lookup" in run.metrics
+        if "no_lookup" in run.metrics and run.metrics.get("judge_controls", 1) == 1
     ]
     note = "Shares of the graded examples. Each wrong answer has one cause, so with the right ones they add up to 100."
     return _told(note, ["model", "benchmark", "a near fact has the answer", "right", *_CAUSES.values()], rows)
@@ -132,7 +132,9 @@ def _about(run: Measured) -> str:
     if "scored_texts" in run.metrics:
         parts.append(f"{run.metrics['scored_texts']} with a graded claim")
     if settings.get("judge"):
-        parts.append(f"{run.metrics['ungraded']} ungraded")
+        parts.append(
+            f"{run.metrics['ungraded']} ungraded, {run.metrics['judge_controls']:.0%} of the judge's controls right"
+        )
     return as_text(", ".join(filter(None, [*parts, settings.get("hardware")])))
 
 
