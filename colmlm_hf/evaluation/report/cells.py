@@ -10,8 +10,8 @@ def figure(run: Measured, metric: str, scale: float = 100, spec: str = ".1f") ->
     """With its interval, if it has one. It is a percentage unless `scale` says otherwise."""
     if (value := run.metrics.get(metric)) is None:
         return ""
-    bounds = "–".join(format(scale * bound, spec) for bound in run.intervals.get(metric) or ())
-    return format(scale * value, spec) + (f" ({bounds})" if bounds else "")
+    low, high = run.intervals.get(metric) or (0, 0)  # a bootstrap over equal values has no width, and says nothing
+    return format(scale * value, spec) + (f" ({scale * low:{spec}}–{scale * high:{spec}})" if low < high else "")
 
 
 def named(run: Measured) -> str:

@@ -110,7 +110,8 @@ def _trade_off(axes: Any, pairs: Sequence[tuple[Measured, Measured]], with_paper
     for nlu, facts in pairs:
         place = 100 * nlu.metrics["average"], 100 * facts.metrics["factscore"]
         axes.errorbar(*place, _error(facts, "factscore", 100), _error(nlu, "average", 100), "o", color="black")
-        axes.annotate(_short(facts), place, (4, 4), textcoords="offset points", fontsize=7)
+        doubt = "\nby a judge that failed its controls" if facts.metrics["judge_controls"] < 1 else ""
+        axes.annotate(_short(facts) + doubt, place, (4, 4), textcoords="offset points", fontsize=7)
     for model, scores in paper.NLU.items() if with_paper else ():
         place = scores[-1], paper.FACTUAL[Row("LMLM" in model, model)][-1]
         axes.plot(*place, "x", color="grey", label="from the paper")
