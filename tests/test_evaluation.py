@@ -231,5 +231,5 @@ def test_the_deletion_audit_finds_the_copy_that_forget_erases(colmlm, tmp_path, 
     assert {"entry", "source"} <= still <= {"entry", "source", "near_keys"}
     assert contents_of(Path("kb"))[Path("facts.sqlite")] == Path("before/facts.sqlite").read_bytes()
     assert (
-        colmlm("report", "runs").status == 0 and "| the cited value | 0.0 " in Path("runs/report/README.md").read_text()
+        colmlm("report", "runs").status == 0 and "the cited value | 0.0 " in Path("runs/report/README.md").read_text()
     )

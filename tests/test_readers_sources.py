@@ -127,7 +127,7 @@ def test_data_sets():
 @pytest.mark.parametrize("name", ["org/people-v1.5", "hf://datasets/org/people-v1.5"])
 def test_a_hub_data_set_is_streamed(monkeypatch, name):
     def load_dataset(path, **options):
-        if options != {"name": "en", "split": "train", "streaming": True}:
+        if options != {"name": "en", "split": "train", "revision": None, "streaming": True}:
             raise ConnectionError("No such subset")
         return datasets.Dataset.from_list(ROWS).to_iterable_dataset()
 
