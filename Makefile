@@ -8,7 +8,7 @@ demo: install
 	$(BIN)/colmlm demo
 
 test: install
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 
 lint: install
 	$(BIN)/ruff check .
