@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 from measuring import hardware
+from reader import load_reader
 
 from colmlm_hf import QuestionGenerator
 from colmlm_hf.annotation.branching import decode
@@ -24,8 +25,7 @@ from colmlm_hf.corpus.documents import Document, Fact
 from colmlm_hf.corpus.markup import text_ids
 from colmlm_hf.indexing.readers import read_documents
 
-READER = "distilbert/distilbert-base-cased-distilled-squad"
-_BATCH, _LONG_TOKENS, _ANSWER_TOKENS = 32, 500, 30
+_BATCH, _LONG_TOKENS = 32, 500
 
 
 @torch.inference_mode()
@@ -45,29 +45,18 @@ def uncached(model: Any, windows: Sequence[Marked], max_new_tokens: int, stops: 
     return replies
 
 
-@torch.inference_mode()
 def recovered(documents: Sequence[Document]) -> int:
     """How many questions the reader answers with their span, apart from case, punctuation and articles."""
-    from transformers import AutoModelForQuestionAnswering, AutoTokenizer
-
-    model, tokenizer = AutoModelForQuestionAnswering.from_pretrained(READER), AutoTokenizer.from_pretrained(READER)
+    read = load_reader()
 
     def words(text: str) -> list[str]:
         return [word for word in plain_words(text).split() if word not in ("a", "an", "the")]
 
-    right = 0
-    for text, fact in ((document.text, fact) for document in documents for fact in document.facts or ()):
-        pair = tokenizer(fact.question, text, truncation="only_second", return_offsets_mapping=True)
-        output, inside = (
-            model(torch.tensor([pair["input_ids"]])),
-            torch.tensor([one == 1 for one in pair.sequence_ids()]),
-        )
-        allowed = (inside[:, None] & inside).triu().tril(_ANSWER_TOKENS)
-        scores = (output.start_logits[0, :, None] + output.end_logits[0]).masked_fill(~allowed, -torch.inf)
-        first, last = divmod(int(scores.argmax()), len(scores))
-        answer = text[pair["offset_mapping"][first][0] : pair["offset_mapping"][last][1]]
-        right += words(answer) == words(text[fact.start : fact.end])
-    return right
+    return sum(
+        words(read(fact.question or "", one.text)) == words(one.text[fact.start : fact.end])
+        for one in documents
+        for fact in one.facts or ()
+    )
 
 
 def quality(generator: QuestionGenerator, documents: list[Document]) -> dict[str, Any]:
