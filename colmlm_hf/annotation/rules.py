@@ -1,6 +1,7 @@
 """Spans by rule, for English: quoted titles, identifiers, dates, names, short descriptions, and numbers with units."""
 
 import re
+from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -27,6 +28,16 @@ def _quoted(text: str) -> Iterator[tuple[int, int]]:
             yield start, start + len(content)
 
 
+def column_names(text: str) -> Iterator[tuple[int, int]]:
+    """Those of the tables that the readers write, which are no facts."""
+    for row in _TABLE_ROW.finditer(text):
+        yield from (column.span(1) for column in _COLUMN.finditer(text, *row.span()))
+
+
+def list_markers(text: str) -> list[tuple[int, int]]:
+    return [match.span(1) for match in _LIST_MARKER.finditer(text)]
+
+
 def find_spans(text: str, title: str = "") -> list[tuple[int, int]]:
     """Spans in order, none overlapping. An earlier rule wins where two meet."""
     taken = bytearray(len(text))
@@ -38,13 +49,12 @@ def find_spans(text: str, title: str = "") -> list[tuple[int, int]]:
                 taken[start:end] = b"\1" * (end - start)
                 spans.append((start, end))
 
-    for row in _TABLE_ROW.finditer(text):  # its column names are no facts
-        for column in _COLUMN.finditer(text, *row.span()):
-            taken[column.start(1) : column.end(1)] = b"\1" * len(column[1])
+    for start, end in column_names(text):
+        taken[start:end] = b"\1" * (end - start)
     claim(_quoted(text))
     for pattern in (IDENTIFIER, DATE):
         claim(match.span() for match in pattern.finditer(text))
-    markers = {match.start(1) for match in _LIST_MARKER.finditer(text)}
+    markers = {start for start, _ in list_markers(text)}
     numbers = [match.span() for match in NUMBER.finditer(text) if match.start() not in markers]
     # A bare number may be part of a name ("Apollo 11", "R-4808N", "Three Rivers"), so names come before those.
     claim((start, end) for start, end in numbers if _stands_alone(text, start, end))
@@ -65,6 +75,17 @@ def _without_subject(spans: list[tuple[int, int]], text: str, title: str) -> lis
     repeats = [span for span in spans if set(re.findall(r"\w+", text[slice(*span)].casefold())) <= subject]
     dropped = {span for span in repeats[1:] if not text[slice(*span)].isdigit()}
     return [span for span in spans if span not in dropped]
+
+
+def with_rules(document: Document, spans: Sequence[tuple[int, int]]) -> list[tuple[int, int]]:
+    """`spans`, which are in order, and those by rule that meet none of them."""
+    ends = [end for _, end in spans]
+
+    def is_free(start: int, end: int) -> bool:
+        following = bisect_right(ends, start)
+        return following == len(spans) or end <= spans[following][0]
+
+    return sorted([*spans, *(span for span in find_spans(document.text, document.title) if is_free(*span))])
 
 
 def with_spans(document: Document) -> Document:
