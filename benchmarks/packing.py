@@ -24,6 +24,7 @@ from transformers import AutoModelForCausalLM, PrinterCallback, Trainer, Trainer
 from colmlm_hf import CoLMLMForCausalLM, CoLMLMTrainer, CoLMLMTrainingArguments
 from colmlm_hf.corpus.documents import Document
 from colmlm_hf.indexing.readers import read_documents
+from colmlm_hf.modeling.keys import KeyRecipe
 from colmlm_hf.training.corpora import MappedCorpus
 from colmlm_hf.training.feed import Feed
 from colmlm_hf.training.mixture import Mixture
@@ -43,7 +44,7 @@ def loss_memory(folder: str) -> dict[str, float]:
     args = CoLMLMTrainingArguments(folder, mask_same_questions=True, **COMMON)
     Path("/proc/self/clear_refs").write_text("5")
     before, start = peak_gb(), time.perf_counter()
-    contrastive_terms([states], [{"questions": torch.arange(PAIRS)}], args)
+    contrastive_terms([states], [{"questions": torch.arange(PAIRS)}], args, KeyRecipe())
     return {"pairs": PAIRS, "extra_gb": round(peak_gb() - before, 2), "seconds": round(time.perf_counter() - start, 1)}
 
 

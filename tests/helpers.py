@@ -79,6 +79,13 @@ def make_model(seed=0, recipe="paper", **overrides):
     return model, tokenizer
 
 
+def with_random_ranker(model):
+    torch.manual_seed(0)
+    tables = {name: torch.randn_like(table) / 8 for name, table in model.ranker.state_dict().items()}
+    model.ranker.load_state_dict({**tables, "spread": torch.ones_like(tables["spread"])})
+    return model
+
+
 def stored_keys(kb):
     with closing(sqlite3.connect(kb.folder / "facts.sqlite")) as db:
         rows = db.execute("SELECT fact, vector FROM live_keys ORDER BY fact").fetchall()

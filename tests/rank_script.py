@@ -48,7 +48,7 @@ def sharded_step(start, rows_by_rank, out):
     for module in (*model.model.layers, model):
         fully_shard(module)
     collator = CoLMLMCollator(tokenizer, model.config, args)
-    step = Step([collator(rows) for rows in rows_by_rank[args.process_index]], args, model.config.fact_token_id)
+    step = Step([collator(rows) for rows in rows_by_rank[args.process_index]], args, model.config)
     with grouped_attention(model.config):
         while not step.finished:
             step.next_loss(model.train()).backward()

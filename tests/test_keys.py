@@ -28,16 +28,17 @@ def test_the_papers_key_is_the_query_when_decoding_the_same_prefix(model, tokeni
 
 
 @torch.no_grad()
-def test_packed_keys_and_late_keys_equal_separate_sequences(model, tokenizer):
-    passages = [
-        one for row in PARSED for one in passages_of(model, tokenizer, KeyRecipe.named("starter"), to_store(row))
-    ]
+@pytest.mark.parametrize("recipe", ["late", "starter"])
+def test_packed_keys_and_late_keys_equal_separate_sequences(model, tokenizer, recipe):
+    passages = [one for row in PARSED for one in passages_of(model, tokenizer, KeyRecipe.named(recipe), to_store(row))]
     keys, late_keys = read_states(model, passages)
 
     def last_state(ids):
         return model(torch.tensor([ids])).last_hidden_state[0, -1]
 
-    expected = [last_state(passage.ids[: key + 1]) for passage in passages for key in passage.keys]
+    fact = model.config.fact_token_id
+    assert all((fact in passage.ids) == (recipe == "late") for passage in passages)
+    expected = [last_state([*passage.ids[:key], fact]) for passage in passages for key in passage.keys]
     torch.testing.assert_close(keys, torch.stack(expected), atol=1e-4, rtol=0)
     expected = [last_state(passage.ids[:after] + ids) for passage in passages for after, ids in passage.branches]
     torch.testing.assert_close(late_keys, torch.stack(expected), atol=1e-4, rtol=0)
@@ -52,6 +53,14 @@ def test_only_the_starters_key_sees_the_rest_of_the_sentence(recipe, sees_the_re
     assert np.allclose(first, other_verb, atol=1e-5) != sees_the_rest
     np.testing.assert_allclose(first, other_sentence, atol=1e-5)
     assert np.linalg.norm(first) == pytest.approx(1, abs=1e-5)
+
+
+@pytest.mark.parametrize(("recipe", "alone"), [("late", False), ("starter", True)])
+def test_a_key_that_is_read_from_plain_text_ignores_the_other_spans(recipe, alone):
+    model, tokenizer = make_model(recipe=recipe)
+    documents = [parse_document(row("a", "", text), "row") for text in ("So [Orlan] left [it].", "So Orlan left [it].")]
+    among_others, single = document_keys(model, tokenizer, KeyRecipe.named(recipe), documents)
+    assert np.allclose(among_others[1], single[0], atol=1e-5) == alone
 
 
 def test_a_starter_model_also_makes_the_papers_keys(tmp_path):

@@ -159,9 +159,10 @@ def test_caching_repeats_each_batchs_dropout(tmp_path, monkeypatch):
     assert not torch.allclose(first, second) and not torch.allclose(second, third)
 
 
-def test_caching_covers_late_keys(tmp_path):
+@pytest.mark.parametrize("recipe", ["late", "starter"])
+def test_caching_covers_late_keys(tmp_path, recipe):
     def step(**settings):
-        model, tokenizer = make_model(recipe="starter")
+        model, tokenizer = make_model(recipe=recipe)
         make_trainer(tmp_path, model, tokenizer, CORPUS, **ONE_STEP, **settings).train()
         return model
 

@@ -5,7 +5,7 @@ import json
 import sys
 
 import pytest
-from helpers import DOCUMENTS, make_model, rounded, run_python
+from helpers import DOCUMENTS, make_model, rounded, run_python, with_random_ranker
 
 from colmlm_hf import KnowledgeBase
 
@@ -35,7 +35,7 @@ except ValueError as error:
 def saved(tmp_path):
     model, tokenizer = make_model(recipe="starter")
     model.config.retrieval_threshold = -1.0
-    model.save_pretrained(tmp_path / "colmlm-v0.1")
+    with_random_ranker(model).save_pretrained(tmp_path / "colmlm-v0.1")
     kb = KnowledgeBase.create(tmp_path / "kb", model, tokenizer)
     kb.add_documents(DOCUMENTS)
     return model, tokenizer, kb

@@ -90,8 +90,10 @@ def train_adapter(tmp_path, name, *flags, tied=True):
     for part in make_plain(tie_word_embeddings=tied):
         part.save_pretrained(tmp_path / "plain")
     rows = [row(f"d{n}", f"Town {n}", f"It opened in [{1900 + n}], with [{n + 2} rooms].") for n in range(40)]
-    flags = ["--dataset", write_lines(tmp_path / "corpus.jsonl", rows), "--output_dir", tmp_path / name, *flags]
-    flags += ["--model_name_or_path", tmp_path / "plain", "--max_steps", 3, "--held_out_documents", 4]
+    held_out = [{**one, "metadata": {"unanswerable": [f"Who built {one['title']}?"]}} for one in rows[:4]]
+    flags = ["--dataset", write_lines(tmp_path / "corpus.jsonl", rows[4:]), "--output_dir", tmp_path / name, *flags]
+    flags += ["--calibration_dataset", write_lines(tmp_path / "held.jsonl", held_out), "--calibration_spans", "rules"]
+    flags += ["--model_name_or_path", tmp_path / "plain", "--max_steps", 3, "--max_length", 128]
     pretrain.main(["--config", str(ROOT / "training/recipes/starter.yaml"), *map(str, flags)])
     return tmp_path / name
 

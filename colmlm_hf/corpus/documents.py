@@ -11,6 +11,8 @@ from colmlm_hf.errors import CoLMLMError
 
 CORPUS_VERSION = 1  # of a row. One without the field has this first form
 INCOMPLETE = "annotation_incomplete"  # in the metadata of a document that is still to be annotated in part
+UNANSWERABLE = "unanswerable"  # in the metadata: questions on the document's subject that it does not answer
+START = "…"  # ends a fact's `question` that is a sentence start
 MAX_VALUE_CHARACTERS = 1000
 MAX_DOCUMENT_CHARACTERS = 20_000_000
 
@@ -34,6 +36,13 @@ class Document:
     text: str
     facts: tuple[Fact, ...] | None = None
     metadata: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def unanswerable(self) -> list[str]:
+        questions = self.metadata.get(UNANSWERABLE) or []
+        if not isinstance(questions, list) or not all(isinstance(one, str) and one.strip() for one in questions):
+            raise CoLMLMError(f'Document {self.id!r}: "{UNANSWERABLE}" in its metadata must be a list of questions.')
+        return questions
 
     def content_hash(self) -> str:
         spans = None if self.facts is None else [(fact.start, fact.end) for fact in self.facts]

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from colmlm_hf.corpus.documents import Document
+from colmlm_hf.corpus.documents import START, Document
 from colmlm_hf.corpus.markup import ControlIds, start_ids, text_ids, texts_ids, tokenize
 from colmlm_hf.corpus.outline import Outline
 from colmlm_hf.corpus.sentences import Sentences
@@ -27,6 +27,7 @@ class Passage:
     keys: list[int] = field(default_factory=list)  # where `<FACT>`, or a question's `<FACT-q>`, is the input
     branches: list[Branch] = field(default_factory=list)  # one per key, for late keys
     first_character: int = 0  # of a window, in its document's text
+    key_id: int | None = None  # where `ids` have no blocks: each key is a branch of this token, after `keys[i]` tokens
 
     @classmethod
     def prompt(cls, ids: list[int]) -> "Passage":
@@ -34,7 +35,10 @@ class Passage:
         return cls(ids, [False] * len(ids), [len(ids) - 1])
 
     def __len__(self) -> int:
-        return len(self.ids) + sum(len(branch.ids) for branch in self.branches)
+        return len(self.ids) + sum(len(branch.ids) for branch in (*self.branches, *self.key_branches()))
+
+    def key_branches(self) -> list[Branch]:
+        return [] if self.key_id is None else [Branch(after, [self.key_id]) for after in self.keys]
 
     def extend(self, ids: Sequence[int], predicted: bool) -> None:
         self.ids += ids
@@ -45,21 +49,35 @@ class _Block(NamedTuple):
     before: int  # the span's first token
     span_end: int  # one past its last token
     sentence_end: int
-    ids: list[int]  # the value and `</FACT>`
+    ids: list[int]  # the value between `<FACT>` and `</FACT>`, or nothing if the text stays plain
     span: str
 
 
 class Encoder:
-    """Inserts blocks into text that is tokenized once, so that without them the ids are those of the plain text."""
+    """Inserts blocks into text that is tokenized once, so that without them the ids are those of the plain text.
 
-    def __init__(self, tokenizer: Any, control: ControlIds, window: int, late_keys: bool = False) -> None:
+    With `blocks=False` the text stays plain, and each `<FACT>` is a branch off it.
+    """
+
+    def __init__(
+        self, tokenizer: Any, control: ControlIds, window: int, late_keys: bool = False, blocks: bool = True
+    ) -> None:
         self.tokenizer, self.control, self.window, self.late_keys = tokenizer, control, window, late_keys
+        self.blocks = blocks
         self.start = start_ids(tokenizer)
         self.newline = text_ids(tokenizer, "\n")
 
     def questions(self, texts: list[str], max_length: int | None = None) -> list[list[int]]:
         kept = slice(None if max_length is None else max_length - 1)
         return [[*(self.start + ids)[kept], self.control.question] for ids in texts_ids(self.tokenizer, texts)]
+
+    def probes(self, texts: list[str], max_length: int | None = None) -> list[list[int]]:
+        """As `questions`, but a text that ends in "…" is a sentence start, and is queried at `<FACT>`."""
+        rows = self.questions([text.removesuffix(START).rstrip() for text in texts], max_length)
+        return [
+            [*ids[:-1], self.control.fact] if text.endswith(START) else ids
+            for text, ids in zip(texts, rows, strict=True)
+        ]
 
     def question(self, text: str) -> Passage:
         return Passage.prompt(self.questions([text])[0])
@@ -89,7 +107,8 @@ class Encoder:
             before = token_at(fact.start)
             span_end = max(before + 1, bisect_left(starts, fact.end))
             sentence_end = max(span_end, bisect_left(starts, sentences.around(fact.start, fact.end)[1]))
-            blocks.append(_Block(before, span_end, sentence_end, [*value, self.control.fact_end], span))
+            block = [self.control.fact, *value, self.control.fact_end] if self.blocks else []
+            blocks.append(_Block(before, span_end, sentence_end, block, span))
 
         body = bisect_right(ends, 0)
         outline = Outline(document.text)
@@ -105,7 +124,9 @@ class Encoder:
         firsts = [block.before for block in blocks]
         passages: list[Passage] = []
         for first, last in _windows(body, len(ids), blocks, breaks, lambda token: self.window - len(prefix(token))):
-            passage = Passage([], [], first_character=offset_of(first))
+            passage = Passage(
+                [], [], first_character=offset_of(first), key_id=None if self.blocks else self.control.fact
+            )
             passage.extend(prefix(first), predicted=not passages)
             self._fill(passage, ids, first, last, blocks[bisect_left(firsts, first) : bisect_left(firsts, last)])
             passages.append(passage)
@@ -117,13 +138,14 @@ class Encoder:
         for index in range(first, last):
             while waiting and waiting[-1].before == index:
                 passage.keys.append(len(passage.ids))
-                passage.extend([self.control.fact], predicted=True)
-                passage.extend(waiting.pop().ids, predicted=False)
+                inserted = waiting.pop().ids
+                passage.extend(inserted[:1], predicted=True)
+                passage.extend(inserted[1:], predicted=False)
             passage.extend([ids[index]], predicted=True)
             length_after[index + 1] = len(passage.ids)
         if self.late_keys:
-            for block in blocks:
-                again = [*self.newline, *text_ids(self.tokenizer, f" {block.span}"), self.control.question]
+            for block, span in zip(blocks, texts_ids(self.tokenizer, [f" {one.span}" for one in blocks]), strict=True):
+                again = [*self.newline, *span, self.control.question]
                 passage.branches.append(Branch(length_after[min(block.sentence_end, last)], again))
 
 
@@ -134,7 +156,7 @@ def _windows(
     cost = [1] * end
     inside: set[int] = set()
     for block in blocks:
-        cost[block.before] += 1 + len(block.ids)
+        cost[block.before] += len(block.ids)
         inside.update(range(block.before + 1, block.span_end))
     while first < end:
         last, used, room = first + 1, cost[first], room_at(first)

@@ -11,6 +11,7 @@ from colmlm_hf.errors import CoLMLMError
 from colmlm_hf.indexing.spanning import SpanFinder
 from colmlm_hf.knowledge.codec import Codec
 from colmlm_hf.knowledge.reader import KnowledgeBaseReader
+from colmlm_hf.knowledge.records import Record
 from colmlm_hf.knowledge.rows import StoredDocument
 
 logger = logging.getLogger(__name__)
@@ -38,7 +39,8 @@ class KeyEncoder:
     def with_spans(self, documents: Sequence[Document], spans: str) -> list[Document]:
         """`spans` names what finds them, for the documents that have none given."""
         bare = [document for document in documents if document.facts is None]
-        found = iter(self._finder(spans, bare, lambda: self._parts()[0]) if bare else ())
+        gaps = not self.base.manifest.key_recipe.get("blocks", True)
+        found = iter(self._finder(spans, bare, lambda: self._parts()[0], gaps) if bare else ())
         return [next(found) if document.facts is None else document for document in documents]
 
     def keys(self, documents: Sequence[StoredDocument], advance: Advance | None = None) -> list[Keys]:
@@ -51,6 +53,15 @@ class KeyEncoder:
         from colmlm_hf.modeling.states import question_queries
 
         return question_queries(*self._parts(), questions)
+
+    def search(self, question: str, k: int) -> list[Record]:
+        """The best facts, scored as for `ask`."""
+        queries = self.queries([question])
+        if not self.base.manifest.key_recipe.get("reranked"):
+            return self.base._search(queries, k)[0]
+        from colmlm_hf.modeling.ranker import best_facts
+
+        return best_facts(self._parts()[0], self.base, queries, [question], k, are_questions=True)[0]
 
     def threshold(self) -> float:
         from colmlm_hf.modeling.key_space import default_threshold

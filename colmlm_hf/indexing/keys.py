@@ -19,9 +19,8 @@ from colmlm_hf.modeling.states import pool, read_states
 def passages_of(model: Any, tokenizer: Any, recipe: KeyRecipe, document: StoredDocument) -> list[Passage]:
     """What the model has to read for the keys that are missing: no other window, and nothing after the last key."""
     context = model.config.context_length
-    encoder = Encoder(
-        tokenizer, model.config.control_ids, min(recipe.window or context, context), recipe.late_weight > 0
-    )
+    window = min(recipe.window or context, context)
+    encoder = Encoder(tokenizer, model.config.control_ids, window, recipe.late_weight > 0, recipe.blocks)
     passages, missing = [], (fact.read is None for fact in document.facts)
     for passage in encoder.document(document.plain()):
         if any(wanted := list(islice(missing, len(passage.keys)))):

@@ -138,11 +138,11 @@ class KnowledgeBase(KnowledgeBaseReader):
             logger.warning("The copy does not know what was forgotten. For a backup, save with private=True.")
 
     def search(self, question: str, k: int = 5) -> list[Record]:
-        """The `k` facts whose keys are nearest to the question, best first, each with its `score`. No threshold."""
+        """The `k` facts that answer the question best, in order, each with its `score`. No threshold."""
         if k < 1:
             raise CoLMLMError(f"k is {k}. Ask for at least one fact.")
         self._check_not_empty()
-        return self._search(self._encoder().queries([question]), k)[0]
+        return self._encoder().search(question, k)
 
     def add_documents(self, documents: Any, progress: Progress | None = None, **options: Any) -> Record:
         """Index corpus rows, a `datasets` Dataset, files, folders, globs or a Hub data set.

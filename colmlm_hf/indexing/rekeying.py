@@ -68,7 +68,7 @@ def draft_for(
     inherited = inherited._replace(spans=spans or inherited.spans)
     draft = copying.resume(folder, job) or start_base(folder, model, tokenizer, name, inherited, job)
     keys = partial(missing_keys, model, tokenizer, recipe)
-    find = partial(SpanFinder(), spans, get_model=lambda: model) if spans else None
+    find = partial(SpanFinder(), spans, get_model=lambda: model, gaps=not recipe.blocks) if spans else None
     copying.copy_documents(
         source.store, draft, partial(_renew, keys, draft.codec, find), progress, copying.count_documents(draft.store)
     )

@@ -1,12 +1,13 @@
 """What finds the spans of a base's documents. A base keeps the last choice, so that its documents are treated alike."""
 
-from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from colmlm_hf.annotation.rules import RULES, find_spans, with_spans
+from colmlm_hf.annotation.gaps import fill_gaps
+from colmlm_hf.annotation.mending import mend
+from colmlm_hf.annotation.rules import RULES, with_rules, with_spans
 from colmlm_hf.annotation.spans import SpanAnnotator
 from colmlm_hf.corpus.documents import Document, Fact
 from colmlm_hf.errors import CoLMLMError
@@ -40,8 +41,12 @@ class SpanFinder:
     def __init__(self) -> None:
         self._annotators: dict[tuple[str, str, str], SpanAnnotator] = {}
 
-    def __call__(self, name: str, documents: Sequence[Document], get_model: Any) -> list[Document]:
-        """An annotator runs where the model does."""
+    def __call__(self, name: str, documents: Sequence[Document], get_model: Any, gaps: bool = False) -> list[Document]:
+        """An annotator runs where the model does.
+
+        With `gaps`, the starter mends its spans, and makes more of the phrases that are left. That suits keys which
+        are read from plain text, where a span does not change how the words after it are read.
+        """
         if name == RULES:
             return [with_spans(document) for document in documents]
         model = get_model()
@@ -52,20 +57,13 @@ class SpanFinder:
             found = self._annotators[key]._find(documents, lean=_STARTER_LEAN if name == "starter" else 0)
         except CoLMLMError as error:
             raise CoLMLMError(f"{error} `colmlm index --spans rules` needs no annotator.") from error
-        if name == "starter":
-            found = [_with_rules(document, spans) for document, spans in zip(documents, found, strict=True)]
+        if name == "starter":  # the rules know addresses and codes, which the tagger's corpus lacks
+            found = [with_rules(document, spans) for document, spans in zip(documents, found, strict=True)]
+            if gaps:
+                found = [
+                    fill_gaps(one.text, mend(one.text, spans)) for one, spans in zip(documents, found, strict=True)
+                ]
         return [
             replace(document, facts=tuple(Fact(*span) for span in spans))
             for document, spans in zip(documents, found, strict=True)
         ]
-
-
-def _with_rules(document: Document, spans: list[tuple[int, int]]) -> list[tuple[int, int]]:
-    """The rules fill the gaps, since they know addresses and codes, which the starter's corpus lacks."""
-    ends = [end for _, end in spans]
-
-    def is_free(start: int, end: int) -> bool:
-        following = bisect_right(ends, start)
-        return following == len(spans) or end <= spans[following][0]
-
-    return sorted(spans + [span for span in find_spans(document.text, document.title) if is_free(*span)])

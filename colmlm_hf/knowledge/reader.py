@@ -12,6 +12,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from colmlm_hf.corpus.surroundings import Surroundings
 from colmlm_hf.errors import CoLMLMError
 from colmlm_hf.hub.download import download, explain_failure, is_hub_id
 from colmlm_hf.knowledge.codec import Codec
@@ -20,7 +21,7 @@ from colmlm_hf.knowledge.imported import ImportedIndex
 from colmlm_hf.knowledge.layers import PIN, Pin, default_layer, in_hub_cache, is_writable
 from colmlm_hf.knowledge.manifest import ADAPTER, MANIFEST, NEXT_MANIFEST, TOKENIZER, Manifest
 from colmlm_hf.knowledge.records import Record
-from colmlm_hf.knowledge.rows import citations, find_document
+from colmlm_hf.knowledge.rows import citations, find_document, surroundings
 from colmlm_hf.knowledge.search import Snapshot, score
 from colmlm_hf.knowledge.segments import segment_rows
 from colmlm_hf.knowledge.store import Store, state
@@ -279,6 +280,14 @@ class KnowledgeBaseReader:
                         )
                 snapshot = self._snapshot = Snapshot(db, self._store, self._codec, snapshot)
                 fresh = True
+
+    def _surroundings(self, facts: list[Record]) -> tuple[list[Record], list[Surroundings], np.ndarray]:
+        """Those of the facts that are still there, the text around each, and their keys."""
+        with self._reading() as db:
+            found = surroundings(db, [fact.fact_id for fact in facts])
+        kept = [fact for fact in facts if fact.fact_id in found and found[fact.fact_id][0].value == fact.value]
+        keys = self._codec.decode([found[fact.fact_id][1] for fact in kept])
+        return kept, [found[fact.fact_id][0] for fact in kept], keys
 
     def _cite(self, db: sqlite3.Connection, scores: dict[int, float], k: int) -> list[Record]:
         approximate = self.manifest.quantizer is not None

@@ -5,14 +5,17 @@ import json
 import sqlite3
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from functools import lru_cache, partial
 from typing import Any
 
 from colmlm_hf.corpus.documents import Document, Fact, check_text
+from colmlm_hf.corpus.surroundings import Surroundings
 from colmlm_hf.errors import CoLMLMError
 from colmlm_hf.knowledge.records import Record
 from colmlm_hf.knowledge.store import Store
 
 _DOCUMENTS_AT_ONCE, _CHARACTERS_AT_ONCE = 512, 60_000
+_DOCUMENTS_KEPT = 8  # the nearest facts alternate among a few
 
 
 @dataclass
@@ -114,11 +117,10 @@ def all_texts(store: Store) -> Iterator[tuple[int, str]]:
 def citations(db: sqlite3.Connection, fact_ids: Iterable[int]) -> Iterator[Record]:
     query = """SELECT document, start, end, sentence_start, sentence_end, heading_start, heading_end, page, edited,
                       sentence_edited FROM facts WHERE id = ?"""
-    loaded = None
+    texts = lru_cache(_DOCUMENTS_KEPT)(partial(read_texts, db))
     for fact_id in fact_ids:
         number, start, end, first, last, *heading, page, edited, touched = db.execute(query, (fact_id,)).fetchone()
-        if number != loaded:
-            loaded, (document_id, title, metadata, text) = number, read_texts(db, number)
+        document_id, title, metadata, text = texts(number)
         place = {"heading": heading[1] and text[slice(*heading)], "page": page}
         yield Record(
             fact_id=fact_id,
@@ -132,3 +134,16 @@ def citations(db: sqlite3.Connection, fact_ids: Iterable[int]) -> Iterator[Recor
             edited=bool(edited),
             sentence_edited=bool(touched),
         )
+
+
+def surroundings(db: sqlite3.Connection, fact_ids: Iterable[int]) -> dict[int, tuple[Surroundings, bytes]]:
+    """For each of the facts that has a key: the text around it, and that key."""
+    query = """SELECT document, start, end, sentence_start, sentence_end,
+                      (SELECT vector FROM live_keys WHERE fact = ?1) FROM facts WHERE id = ?1"""
+    texts, found = lru_cache(_DOCUMENTS_KEPT)(partial(read_texts, db)), {}
+    for fact_id in fact_ids:
+        for number, start, end, first, last, key in db.execute(query, (fact_id,)).fetchall():
+            _, title, _, text = texts(number)
+            if key is not None:
+                found[fact_id] = Surroundings.of(title, text, (start, end), (first, last)), key
+    return found

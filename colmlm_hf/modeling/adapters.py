@@ -13,8 +13,9 @@ from colmlm_hf.modeling.keys import KeyRecipe
 from colmlm_hf.modeling.remote_code import AUTO_MAP, write_remote_code
 from colmlm_hf.modeling.saving import ADAPTER_SETTINGS, Origin
 
-_WEIGHTS, _POOLING = "adapter_model.safetensors", "pooling.safetensors"
-FILES = (ADAPTER_SETTINGS, "adapter_config.json", _WEIGHTS, _POOLING)
+_WEIGHTS = "adapter_model.safetensors"
+_PARTS = {"pooling": "pooling.safetensors", "ranker": "ranker.safetensors"}  # of a model whose key recipe has them
+FILES = (ADAPTER_SETTINGS, "adapter_config.json", _WEIGHTS, *_PARTS.values())
 _FIELDS = ("method", "key_recipe", "key_space", "earlier_key_spaces", "retrieval_threshold", "provenance")
 
 
@@ -53,12 +54,16 @@ def complete_adapter(peft_model: Any, backbone: Origin, folder: Path) -> None:
     model.config.auto_map = dict(AUTO_MAP)
     model.config.save_pretrained(folder)
     write_remote_code(folder)
-    if model.pooling is not None:
-        save_file({name: table.contiguous() for name, table in model.pooling.state_dict().items()}, folder / _POOLING)
+    for part, path in _parts(model, folder):
+        save_file({name: table.contiguous() for name, table in part.state_dict().items()}, path)
+
+
+def _parts(model: Any, folder: Path) -> list[tuple[Any, Path]]:
+    return [(part, folder / file) for name, file in _PARTS.items() if (part := getattr(model, name)) is not None]
 
 
 def store_in_half_precision(folder: Path) -> None:
-    for path in (folder / _WEIGHTS, folder / _POOLING):
+    for path in (folder / name for name in (_WEIGHTS, *_PARTS.values())):
         if path.exists():
             save_file({name: tensor.half() for name, tensor in load_file(path).items()}, path, {"format": "pt"})
 
@@ -73,7 +78,7 @@ def apply_adapter(model: Any, folder: Path, trainable: bool = False) -> Any:
     settings = read_settings(folder)
     wrapped = PeftModel.from_pretrained(model, str(folder), torch_device="cpu", is_trainable=trainable)
     model._set_key_recipe(KeyRecipe(**settings["key_recipe"]))
-    if model.pooling is not None:
-        model.pooling.load_state_dict(load_file(folder / _POOLING))
+    for part, path in _parts(model, folder):
+        part.load_state_dict(load_file(path))
     model.config.update({name: settings.get(name) for name in _FIELDS})
     return wrapped

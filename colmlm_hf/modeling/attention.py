@@ -49,7 +49,7 @@ def concatenate(passages: Sequence[Passage]) -> dict[str, Any]:
     own_first = torch.from_numpy(np.repeat(firsts, lengths))
     slots = torch.arange(size) - own_first + torch.from_numpy(np.repeat(places, lengths))
     reach = batch.pop("reach") - own_first[:, None]
-    if len(batch["late_keys"]):
+    if any(len(passage) > len(passage.ids) for passage in passages):
         batch["reach"] = reach.new_zeros(filled, 3).index_copy_(0, slots, reach)
     rows = {name: batch[name][None] for name in ("input_ids", "position_ids", "labels")}
     return {**batch, **rows, "slots": slots, "shapes": shapes}

@@ -41,6 +41,13 @@ def _joined(values: Tensor, own: slice, total: int) -> Tensor:
     return summed(joined)
 
 
+def gathered(values: Tensor) -> tuple[Tensor, slice]:
+    """Every rank's rows, end to end, and where this rank's are."""
+    counts, rank = _by_rank(torch.tensor(len(values), device=values.device))
+    own = slice(int(counts[:rank].sum()), int(counts[: rank + 1].sum()))
+    return _joined(values, own, int(counts.sum())), own
+
+
 def _directions(states: Tensor) -> tuple[Tensor, Tensor]:
     lengths = states.float().norm(dim=-1, keepdim=True).clamp_min(1e-12)
     return states / lengths, lengths
@@ -60,11 +67,9 @@ def contrast(keys: Tensor, queries: Tensor, temperature: float, questions: Tenso
     """
     # Dividing by a small temperature magnifies rounding, so this stays in fp32 under mixed precision.
     with torch.autocast(keys.device.type, enabled=False):
-        counts, rank = _by_rank(torch.tensor(len(keys), device=keys.device))
-        first, total = int(counts[:rank].sum()), int(counts.sum())
-        own = slice(first, first + len(keys))
         (keys, key_lengths), (queries, query_lengths) = _directions(keys), _directions(queries)
-        queries = _joined(queries, own, total)
+        queries, own = gathered(queries)
+        first, total = own.start, len(queries)
         questions = None if questions is None else _joined(questions, own, total)
 
         def strips() -> Iterator[tuple[slice, Tensor, Tensor]]:

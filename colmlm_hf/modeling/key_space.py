@@ -29,7 +29,7 @@ def recipe_of(base: KnowledgeBaseReader) -> KeyRecipe:
 
 def default_threshold(model: Any, base: KnowledgeBaseReader) -> float:
     """A model's threshold is calibrated for its own key recipe; a base with the paper's keys gets the paper's."""
-    same = recipe_of(base).name == model.config.key_recipe["name"]
+    same = recipe_of(base) == KeyRecipe(**model.config.key_recipe)
     return model.config.retrieval_threshold if same else PAPER_THRESHOLD
 
 
@@ -65,7 +65,8 @@ def _check(model: Any, base: KnowledgeBaseReader) -> None:
     same = config.key_space == manifest.key_space
     related = same or manifest.key_space in config.earlier_key_spaces
     fits = manifest.dimension == recipe.dimension(config.text_config.hidden_size) and manifest.method == config.method
-    if not related or not fits or (recipe.pooled_weight and model.pooling is None):
+    lacks = (recipe.pooled_weight and model.pooling is None) or (recipe.reranked and model.ranker is None)
+    if not related or not fits or lacks:
         raise CoLMLMError(f"The base at {base.folder} was made by another model. {remedy}")
     texts, keys = base._probes()
     cosine = float((question_queries(model, base.tokenizer, recipe, texts) * keys).sum(1).min())

@@ -24,6 +24,8 @@ class KeyRecipe:
     pooled_weight: float = 0.0  # the share of a score that comes from pooled input embeddings
     query_words: int = 0  # how many of a context's last words its query pools
     window: int | None = None  # the tokens of a document that are read at once; None is the model's context
+    blocks: bool = True  # whether a document is read with its facts' blocks in it, or as plain text
+    reranked: int = 0  # how many of the nearest facts the model's ranker scores anew
 
     @classmethod
     def named(cls, name: str) -> "KeyRecipe":
@@ -47,7 +49,8 @@ class KeyRecipe:
 
 _RECIPES = {
     "paper": KeyRecipe(),
-    "starter": KeyRecipe("starter", late_weight=0.5, pooled_weight=0.5, query_words=32, window=384),
+    "late": KeyRecipe("late", 0.5, 0.5, query_words=32, window=384),
+    "starter": KeyRecipe("starter", 0.5, 0.5, query_words=32, window=384, blocks=False, reranked=32),
 }
 
 

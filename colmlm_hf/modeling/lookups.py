@@ -18,6 +18,7 @@ from colmlm_hf.generation.prompts import unpadded
 from colmlm_hf.knowledge.reader import KnowledgeBaseReader, as_base
 from colmlm_hf.knowledge.records import Record, lookup_record
 from colmlm_hf.modeling.key_space import default_threshold, model_for, recipe_of
+from colmlm_hf.modeling.ranker import best_facts
 from colmlm_hf.modeling.states import make_queries, question_queries, read_states
 
 logger = logging.get_logger("transformers.colmlm")
@@ -42,7 +43,11 @@ def prepare(model: Any, knowledge_base: Any, threshold: float | None) -> tuple[A
 
 
 def method_of(model: Any, base: KnowledgeBaseReader, threshold: float) -> ContinuousQuery:
-    return ContinuousQuery(model.config, base, partial(make_queries, model, base.tokenizer, recipe_of(base)), threshold)
+    def search(states: Tensor, contexts: Sequence[str]) -> list[list[Record]]:
+        queries = make_queries(model, base.tokenizer, recipe_of(base), states, contexts)
+        return best_facts(model, base, queries, contexts, k=1, are_questions=False)
+
+    return ContinuousQuery(model.config, base.tokenizer, search, threshold)
 
 
 class LookupMixin(GenerationMixin):
@@ -92,7 +97,8 @@ class LookupMixin(GenerationMixin):
         questions = list(questions)
         if not questions:
             return []
-        found = base._search(question_queries(model, base.tokenizer, recipe_of(base), questions), k=1)
+        queries = question_queries(model, base.tokenizer, recipe_of(base), questions)
+        found = best_facts(model, base, queries, questions, k=1, are_questions=True)
         lookups = [lookup_record(best, threshold) for best in found]
         return [
             Record(question=question, answer=lookup.value, lookups=[Record(lookup, used=lookup.hit)])

@@ -14,6 +14,7 @@ from colmlm_hf.errors import from_package
 from colmlm_hf.modeling.config import CoLMLMConfig
 from colmlm_hf.modeling.keys import KeyRecipe, Pooling
 from colmlm_hf.modeling.lookups import LookupMixin
+from colmlm_hf.modeling.ranker import Ranker
 from colmlm_hf.modeling.saving import CoLMLMPreTrainedModel
 
 
@@ -62,6 +63,7 @@ class CoLMLMForCausalLM(CoLMLMPreTrainedModel, LookupMixin, GenerationMixin):
         self.config.key_recipe = asdict(recipe)
         vocab_size, hidden_size = self.lm_head.weight.shape
         self.pooling = Pooling(vocab_size, hidden_size).to(self.lm_head.weight) if recipe.pooled_weight else None
+        self.ranker = Ranker().to(self.lm_head.weight) if recipe.reranked else None
 
     def resize_token_embeddings(self, *args: Any, **kwargs: Any) -> nn.Embedding:
         embeddings = super().resize_token_embeddings(*args, **kwargs)

@@ -36,15 +36,16 @@ def lay_out(passages: Sequence[Passage], firsts: Sequence[int], size: int) -> di
     keys, late_keys = [], []
     for passage, first in zip(passages, firsts, strict=True):
         column = first
-        for after, ids in [(0, passage.ids), *passage.branches]:
+        lasts = []
+        for after, ids in [(0, passage.ids), *passage.branches, *passage.key_branches()]:
             run = slice(column, column + len(ids))
             input_ids[run], position_ids[run] = ids, np.arange(after, after + len(ids))
             reach[run] = column, first, first + after
             column = run.stop
-            if after:
-                late_keys.append(column - 1)
+            lasts.append(column - 1)
+        late_keys += lasts[1 : 1 + len(passage.branches)]
         predicted[first + 1 : first + len(passage.ids)] = passage.predicted[1:]
-        keys += [first + key for key in passage.keys]
+        keys += lasts[1 + len(passage.branches) :] or [first + key for key in passage.keys]
     arrays = {"input_ids": input_ids, "position_ids": position_ids, "labels": np.where(predicted, input_ids, IGNORED)}
     arrays |= {"reach": reach, "keys": np.array(keys, np.int64), "late_keys": np.array(late_keys, np.int64)}
     return {name: torch.from_numpy(array) for name, array in arrays.items()}

@@ -39,6 +39,9 @@ class CoLMLMTrainingArguments(TrainingArguments):
     gradient_caching: bool = option(True, "Take negatives from all accumulation steps, for a second forward pass.")
     mask_same_questions: bool = option(False, "Two pairs with the same question are not each other's negatives.")
     late_key_weight: float = option(0.0, "Weight of InfoNCE between late keys and the same questions.")
+    language_share: float = option(
+        1.0, "For keys without blocks: the share of documents with questions that the next-token loss reads too."
+    )
     max_length: int = option(4096, "The tokens in a row, blocks included. Longer documents are cut.")
     max_question_length: int = option(128, "Longer questions are truncated.")
     packing: bool = option(False, "Fill each row with documents. Otherwise a row is one document.")
@@ -55,7 +58,7 @@ class CoLMLMTrainingArguments(TrainingArguments):
     def __post_init__(self) -> None:
         if self.method not in METHODS:
             raise CoLMLMError(f"There is no method {self.method!r}. Choose one of: {', '.join(METHODS)}.")
-        for name in ("paraphrase_probability", "token_loss_fraction"):
+        for name in ("language_share", "paraphrase_probability", "token_loss_fraction"):
             if not 0 <= getattr(self, name) <= 1:
                 raise CoLMLMError(f"{name} is {getattr(self, name)}. Give a number from 0 to 1.")
         if not self.contrastive_temperature > 0:
@@ -124,19 +127,26 @@ class RunArguments:
     lora_r: int = option(0, "The rank of a LoRA adapter to train; 0 trains all weights.")
     lora_alpha: int = option(32, "LoRA's scale.")
     lora_target_modules: list[str] | None = option(None, "The layers to adapt; by default every linear one.")
-    key_recipe: str | None = option(None, "paper or starter; by default the model's own, which is paper if it is new.")
+    key_recipe: str | None = option(None, "paper, late or starter; by default the model's own, or else paper.")
     calibration_abstention: float = option(
         0.0, "Above 0, sets the threshold so that this share of unanswerable held-out questions gets no answer."
     )
     calibration_base_size: int = option(10_000, "The number of facts in the base at which that share should hold.")
+    calibration_unstated: float = option(0.0, 'The same for the documents\' own "unanswerable" questions.')
+    calibration_dataset: str | None = option(None, "A corpus to calibrate on, in place of the held-out documents.")
+    calibration_spans: str = option("rules", "What finds those documents' spans, as for `colmlm index --spans`.")
     use_all_cores: bool = option(False, "Share all cores among the processes; `accelerate launch` gives each one.")
     preset: str | None = option(None, "paper turns off every addition to the paper's method.", choices=["paper"])
     dry_run: bool = option(False, "Check and tokenize the corpus, print the plan, and stop.")
 
     def __post_init__(self) -> None:
         check_at_least(self, lora_r=0, held_out_documents=0, preprocessing_workers=1, calibration_base_size=1)
-        if not 0 <= self.calibration_abstention < 1:
-            raise CoLMLMError(f"calibration_abstention is {self.calibration_abstention}. Give a number from 0 to 1.")
+        for name in ("calibration_abstention", "calibration_unstated"):
+            if not 0 <= getattr(self, name) < 1:
+                raise CoLMLMError(f"{name} is {getattr(self, name)}. Give a number from 0 to 1.")
+        calibrating = self.calibration_unstated or self.calibration_dataset or self.calibration_spans != "rules"
+        if calibrating and not self.calibration_abstention:
+            raise CoLMLMError("The settings for calibration have no effect without calibration_abstention. Give that.")
         for name in ("dataset_weights", "cooldown_weights"):
             weights = getattr(self, name)
             if weights and len(weights) != len(self.dataset or ()):

@@ -1,6 +1,7 @@
 """Corpus rows, or pieces, to a training batch."""
 
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -9,20 +10,30 @@ from colmlm_hf.corpus.documents import check_questions, parse_document
 from colmlm_hf.corpus.encoding import Passage
 from colmlm_hf.modeling.attention import concatenate
 from colmlm_hf.training.arguments import CoLMLMTrainingArguments
-from colmlm_hf.training.pieces import Piece, PieceEncoder
+from colmlm_hf.training.pieces import NO_ANSWER, Piece, PieceEncoder
 
 _NOTHING = Passage([0], [False])  # a rank with no pieces still has to run a forward pass with the others
 
 
 def collate(pieces: Sequence[Piece]) -> dict[str, Any]:
-    """`concatenate`'s row of the pieces and their questions. Pair i is the states at `keys[i]` and `queries[i]`.
+    """`concatenate`'s row of the pieces and their questions. The key `answers[i]` goes with the query i.
 
-    `questions[i]` is a number that pairs with the same question share.
+    Equal questions have equal numbers in `questions`, and late keys of equal spans in `values`.
     """
     questions = [question for piece in pieces for question in piece.questions]
     batch = concatenate([*(piece.passage for piece in pieces), *map(Passage.prompt, questions)] or [_NOTHING])
-    batch["keys"], batch["queries"] = batch["keys"].split([len(questions)] * 2)
-    batch["questions"] = torch.tensor([hash(tuple(question)) for question in questions], dtype=torch.long)
+    *firsts, keys = accumulate((len(piece.passage.keys) for piece in pieces), initial=0)
+    batch["keys"], batch["queries"] = batch["keys"].split([keys, len(questions)])
+    numbers = {
+        "questions": [hash(tuple(question)) for question in questions],
+        "values": [hash(tuple(branch.ids)) for piece in pieces for branch in piece.passage.branches],
+        "answers": [
+            NO_ANSWER if key == NO_ANSWER else first + key
+            for piece, first in zip(pieces, firsts, strict=True)
+            for key in piece.answers
+        ],
+    }
+    batch |= {name: torch.tensor(row, dtype=torch.long) for name, row in numbers.items()}
     return {**batch, "pieces": len(pieces)}
 
 
@@ -34,6 +45,6 @@ class CoLMLMCollator:
 
     def __call__(self, rows: Sequence[Any]) -> dict[str, Any]:
         documents = [parse_document(row, "A training row") for row in rows]
-        for document in documents if self._encode.has_blocks else ():
+        for document in documents if self._encode.needs_questions else ():
             check_questions(document, f"Document {document.id!r}")
         return collate([piece for document in documents for piece in self._encode(document)])

@@ -67,7 +67,7 @@ class Corpus:
     def __init__(self, inputs: Sequence[Any], encode: PieceEncoder, **reading: Any) -> None:
         self.name = ", ".join(one if isinstance(one, str) else "the corpus" for one in inputs)
         self.names, self.encode = [one for one in inputs if isinstance(one, str)], encode
-        options = CorpusOptions(questions=encode.has_blocks, **reading)
+        options = CorpusOptions(questions=encode.needs_questions, **reading)
         self.shards = [shard for one in inputs for shard in _shards(one, options)]
         if twice := [
             path for path, count in Counter(shard.path for shard in self.shards).items() if path and count > 1
@@ -82,7 +82,9 @@ class Corpus:
         if not self.size.pieces:
             raise CoLMLMError(f"{self.name} has no usable document to train on. Check its rows.")
         if self.encode.has_blocks and not self.size.pairs:
-            raise CoLMLMError(f"{self.name} has no facts{where}. Make a corpus of it with `colmlm annotate`.")
+            raise CoLMLMError(
+                f"{self.name} has no facts with questions{where}. Make a corpus of it with `colmlm annotate`."
+            )
 
 
 def _finished(documents: Iterable[Document]) -> Iterator[Document]:

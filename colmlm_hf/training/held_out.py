@@ -10,6 +10,7 @@ from torch import Tensor
 from colmlm_hf.corpus.documents import Document
 from colmlm_hf.errors import CoLMLMError
 from colmlm_hf.modeling.contrastive import summed
+from colmlm_hf.modeling.keys import KeyRecipe
 from colmlm_hf.modeling.losses import next_tokens, token_scores
 from colmlm_hf.modeling.packing import IGNORED
 from colmlm_hf.training.arguments import CoLMLMTrainingArguments
@@ -40,8 +41,8 @@ def _ratio(part: float, whole: float) -> float:
 
 
 class HeldOutFigures:
-    def __init__(self, args: CoLMLMTrainingArguments, fact_id: int) -> None:
-        self._args, self._fact_id = args, fact_id
+    def __init__(self, args: CoLMLMTrainingArguments, config: Any) -> None:
+        self._args, self._fact_id, self._recipe = args, config.fact_token_id, KeyRecipe(**config.key_recipe)
         self._sums: list[Tensor] = []
         self._states: list[States] = []
         self._questions: list[dict[str, Tensor]] = []
@@ -55,17 +56,19 @@ class HeldOutFigures:
         parts = losses[~is_fact], ~is_fact, losses[is_fact], is_fact, chosen, chosen & is_fact
         self._sums.append(torch.stack([*(part.sum().float() for part in parts), scores.new_tensor(batch["pieces"])]))
         self._states.append(states)
-        self._questions.append({"questions": batch["questions"]})
+        self._questions.append({name: batch[name] for name in ("questions", "answers", "values", "keys")})
 
     def total(self) -> tuple[dict[str, float], int]:
         """The figures over all ranks, each of which has to call this, and the number of pieces."""
         text_loss, text, fact_loss, facts, chosen, chosen_well, pieces = summed(torch.stack(self._sums).sum(0)).tolist()
         figures = {"token_loss": _ratio(text_loss + fact_loss, text + facts)}
         figures |= {"loss": figures["token_loss"], "static_perplexity": math.exp(min(_ratio(text_loss, text), 700))}
-        if facts:
-            terms = contrastive_terms(self._states, self._questions, self._args)[0]
+        if self._args.method != "standard":
+            terms = contrastive_terms(self._states, self._questions, self._args, self._recipe)[0]
+        if self._args.method != "standard" and terms["pairs"]:
             figures["loss"] += terms["weighted"].item()
             figures |= {name: value.item() for name, value in terms.items() if name.endswith("_loss")}
             figures["retrieval_accuracy"] = (terms["right"] / terms["pairs"]).item()
+        if facts:
             figures |= {"fact_precision": _ratio(chosen_well, chosen), "fact_recall": chosen_well / facts}
         return figures, int(pieces)

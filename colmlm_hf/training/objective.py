@@ -11,11 +11,13 @@ from torch.utils.checkpoint import get_device_states, set_device_states
 
 from colmlm_hf.modeling.attention import model_inputs
 from colmlm_hf.modeling.contrastive import contrast, summed
+from colmlm_hf.modeling.keys import KeyRecipe
 from colmlm_hf.modeling.losses import next_tokens, token_loss
 from colmlm_hf.modeling.packing import IGNORED
 from colmlm_hf.training.arguments import CoLMLMTrainingArguments
+from colmlm_hf.training.choosing import choice_terms
 
-States = dict[str, Tensor]  # at a batch's "keys", "late_keys" and "queries": each [pairs, hidden]
+States = dict[str, Tensor]  # at a batch's "keys", "late_keys" and "queries": each [count, hidden]
 
 
 def forward(model: Any, batch: dict[str, Any], scorer: Callable[..., Tensor], targets: Tensor) -> tuple[Tensor, States]:
@@ -26,10 +28,21 @@ def forward(model: Any, batch: dict[str, Any], scorer: Callable[..., Tensor], ta
 
 
 def contrastive_terms(
-    states: Sequence[States], batches: Sequence[dict[str, Any]], args: CoLMLMTrainingArguments
+    states: Sequence[States], batches: Sequence[dict[str, Any]], args: CoLMLMTrainingArguments, recipe: KeyRecipe
 ) -> tuple[dict[str, Tensor], list[States]]:
     """The figures of these batches' pairs with those of the other ranks, and by batch the gradients of `weighted`."""
     joined = {name: torch.cat([part[name].detach() for part in states]) for name in states[0]}
+    if recipe.blocks:
+        figures, gradients = _pair_terms(joined, batches, args)
+    else:
+        figures, gradients = choice_terms(joined, batches, args, recipe)
+    parts = {name: whole.split([len(part[name]) for part in states]) for name, whole in gradients.items()}
+    return figures, [{name: parts[name][index] for name in parts} for index in range(len(states))]
+
+
+def _pair_terms(
+    joined: States, batches: Sequence[dict[str, Any]], args: CoLMLMTrainingArguments
+) -> tuple[dict[str, Tensor], States]:
     questions = torch.cat([batch["questions"] for batch in batches]) if args.mask_same_questions else None
     keys = contrast(joined["keys"], joined["queries"], args.contrastive_temperature, questions)
     figures = {"contrastive_loss": keys.loss, "right": keys.right, "pairs": keys.right.new_tensor(keys.pairs)}
@@ -43,8 +56,7 @@ def contrastive_terms(
         figures["weighted"] += args.late_key_weight * late.loss
         gradients["late_keys"] = args.late_key_weight * late.key_gradients
         gradients["queries"] += args.late_key_weight * late.query_gradients
-    parts = {name: whole.split([len(part["keys"]) for part in states]) for name, whole in gradients.items()}
-    return figures, [{name: parts[name][index] for name in parts} for index in range(len(states))]
+    return figures, gradients
 
 
 class Step:
@@ -55,8 +67,9 @@ class Step:
     gradient for each state is kept, and enters that batch's backward pass. The first batch needs no such run.
     """
 
-    def __init__(self, batches: Sequence[dict[str, Any]], args: CoLMLMTrainingArguments, fact_id: int) -> None:
-        self._batches, self._args, self._fact_id = batches, args, fact_id
+    def __init__(self, batches: Sequence[dict[str, Any]], args: CoLMLMTrainingArguments, config: Any) -> None:
+        self._batches, self._args, self._fact_id = batches, args, config.fact_token_id
+        self._recipe = KeyRecipe(**config.key_recipe)
         self._done = 0
         self._gradients: list[States] = []
         self._random_states: dict[int, Any] = {}
@@ -109,7 +122,8 @@ class Step:
             return loss
 
         if not self._gradients:
-            figures, self._gradients = contrastive_terms([states, *later], self._batches[index : group.stop], args)
+            batches = self._batches[index : group.stop]
+            figures, self._gradients = contrastive_terms([states, *later], batches, args, self._recipe)
             self._contrasts.append(figures)
         pull = torch.stack([(states[name] * slope).sum() for name, slope in self._gradients.pop(0).items()]).sum()
         scale = args.world_size / (1 if args.gradient_caching else len(self._batches))

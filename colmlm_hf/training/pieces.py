@@ -10,25 +10,36 @@ from typing import Any, NamedTuple
 
 from colmlm_hf.corpus.documents import Document
 from colmlm_hf.corpus.encoding import Encoder, Passage
+from colmlm_hf.modeling.keys import KeyRecipe
 from colmlm_hf.training.arguments import CoLMLMTrainingArguments
 
-_ENCODING_VERSION = 1  # raise it with any change to a document's ids, or older caches would be read as current
+_ENCODING_VERSION = 2  # raise it with any change to a document's ids, or older caches would be read as current
+NO_ANSWER = -1
 
 
 class Piece(NamedTuple):
-    """A document, or one window of a long one, and the ids of a question for each of its keys."""
+    """A document, or one window of a long one, and the ids of its questions."""
 
     passage: Passage
     questions: list[list[int]]
+    answers: list[int]  # for each question, which of the passage's keys answers it, or NO_ANSWER
 
 
 class PieceEncoder:
+    """For a key recipe without blocks, a document is read twice: plain for its keys, and with blocks as language."""
+
     def __init__(self, tokenizer: Any, config: Any, args: CoLMLMTrainingArguments) -> None:
         self.length = min(args.max_length, config.context_length)
         self.has_blocks = args.method != "standard"
-        self._encoder = Encoder(tokenizer, config.control_ids, self.length, late_keys=args.late_key_weight > 0)
+        recipe = KeyRecipe(**config.key_recipe)
+        apart = self.has_blocks and not recipe.blocks
+        self.needs_questions = self.has_blocks and not apart
+        self._encoder = Encoder(tokenizer, config.control_ids, self.length, args.late_key_weight > 0 and not apart)
+        window = min(recipe.window or self.length, self.length)
+        self._plain = Encoder(tokenizer, config.control_ids, window, late_keys=True, blocks=False) if apart else None
+        self._language_share = args.language_share
         self._question_length, self._paraphrases = args.max_question_length, args.paraphrase_probability
-        self._seed = args.seed if 0 < self._paraphrases < 1 else 0
+        self._seed = args.seed if 0 < self._paraphrases < 1 or 0 < args.language_share < 1 else 0
 
     @cached_property
     def fingerprint(self) -> str:
@@ -38,6 +49,7 @@ class PieceEncoder:
         rules.update(truncation=None, padding=None)  # left behind by the last call
         settings = [_ENCODING_VERSION, rules, encoder.start, tokenizer.eos_token_id, encoder.control, self.length]
         settings += [self.has_blocks, encoder.late_keys, self._question_length, self._paraphrases, self._seed]
+        settings += [self._plain and self._plain.window, self._language_share]
         return hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()
 
     @property
@@ -53,6 +65,29 @@ class PieceEncoder:
             fact.answer if fact.answer and rng.random() < self._paraphrases else document.text[fact.start : fact.end]
             for fact in facts
         ]
-        questions = iter(self._encoder.questions([fact.question or "" for fact in facts], self._question_length))
-        passages = self._encoder.document(document, values, eos=True)
-        return [Piece(passage, list(islice(questions, len(passage.keys)))) for passage in passages]
+        if self._plain is None:
+            questions = iter(self._encoder.probes([fact.question or "" for fact in facts], self._question_length))
+            return [
+                Piece(passage, list(islice(questions, len(passage.keys))), list(range(len(passage.keys))))
+                for passage in self._encoder.document(document, values, eos=True)
+            ]
+        asked = document.unanswerable or any(fact.question for fact in facts)
+        pieces = self._keyed(self._plain, document) if asked else []
+        if not asked or rng.random() < self._language_share:
+            passages = self._encoder.document(document, values, eos=True)
+            pieces += [Piece(replace(passage, keys=[]), [], []) for passage in passages]
+        return pieces
+
+    def _keyed(self, encoder: Encoder, document: Document) -> list[Piece]:
+        """Facts with no question are wrong answers to the others. The windows share out the unanswerable questions."""
+        passages = [passage for passage in encoder.document(document) if passage.keys]
+        pieces, facts = [], iter(document.facts or ())
+        for number, passage in enumerate(passages):
+            own = enumerate(islice(facts, len(passage.keys)))
+            asked = [(fact.question, key) for key, fact in own if fact.question]
+            asked += [(question, NO_ANSWER) for question in document.unanswerable[number :: len(passages)]]
+            if asked:
+                questions = encoder.probes([question for question, _ in asked], self._question_length)
+                passage.predicted = [False] * len(passage.ids)
+                pieces.append(Piece(passage, questions, [key for _, key in asked]))
+        return pieces

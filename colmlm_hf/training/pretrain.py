@@ -12,6 +12,7 @@ from transformers import set_seed
 
 from colmlm_hf.corpus.documents import Document
 from colmlm_hf.errors import CoLMLMError
+from colmlm_hf.indexing.spanning import checked_name
 from colmlm_hf.modeling.adapters import add_lora, store_in_half_precision
 from colmlm_hf.modeling.config import PAPER_THRESHOLD
 from colmlm_hf.modeling.conversion import from_architecture
@@ -47,7 +48,7 @@ def start_model(run: RunArguments, args: CoLMLMTrainingArguments) -> tuple[Any, 
         if run.lora_r:
             model = add_lora(model, run.lora_r, run.lora_alpha, run.lora_target_modules or "all-linear")
     recipe = "paper" if args.method == "standard" else run.key_recipe
-    if recipe and recipe != model.config.key_recipe["name"]:
+    if recipe and KeyRecipe.named(recipe) != KeyRecipe(**model.config.key_recipe):
         model._set_key_recipe(KeyRecipe.named(recipe))
         model.config.retrieval_threshold = PAPER_THRESHOLD
     if bool(model.config.key_recipe.get("late_weight")) != bool(args.late_key_weight):
@@ -55,6 +56,11 @@ def start_model(run: RunArguments, args: CoLMLMTrainingArguments) -> tuple[Any, 
             f"late_key_weight is {args.late_key_weight} and the key recipe is {model.config.key_recipe['name']}. "
             "Give a positive one, such as 0.5, for a recipe with late keys, and 0 for one without."
         )
+    blocks = KeyRecipe(**model.config.key_recipe).blocks
+    if args.language_share < 1 and blocks:
+        raise CoLMLMError("language_share has no effect with keys that are read from blocks. Leave it at 1.")
+    if args.mask_same_questions and not blocks:
+        raise CoLMLMError("mask_same_questions has no effect with keys that are read from plain text. Leave it out.")
     return model, tokenizer
 
 
@@ -84,9 +90,23 @@ def open_data(
     return feed, documents, held_out
 
 
+def calibration_documents(run: RunArguments, encode: PieceEncoder, held_out: list[Document]) -> list[Document]:
+    """Checked before the run, so that it does not fail at its end."""
+    documents = list(Corpus([run.calibration_dataset], encode).documents()) if run.calibration_dataset else held_out
+    if len(set(map(subject_of, documents))) < 2:
+        raise CoLMLMError("The corpus is too small to calibrate on. Give a larger one, or --calibration_abstention 0.")
+    if run.calibration_unstated and not any(document.unanswerable for document in documents):
+        raise CoLMLMError('No document to calibrate on has "unanswerable" questions. Give --calibration_unstated 0.')
+    checked_name(run.calibration_spans)
+    return documents
+
+
 def fit_pooling(model: Any, tokenizer: Any, documents: list[Document]) -> None:
     if model.pooling is not None:
-        texts = (f"{document.title} {document.text}" for document in documents)
+        # Questions count too, or "what" and "who" would pass for rare words.
+        texts = (
+            " ".join([one.title, one.text, *(fact.question or "" for fact in one.facts or ())]) for one in documents
+        )
         model.pooling.fit(model.get_input_embeddings(), (distinct_tokens(tokenizer, text) for text in texts))
 
 
@@ -103,8 +123,8 @@ def train(run: RunArguments, args: CoLMLMTrainingArguments) -> None:
         if not run.held_out_documents or args.load_best_model_at_end:
             raise CoLMLMError("There is nothing to evaluate on. Give --held_out_documents or --eval_dataset.")
         args.eval_strategy = type(args.eval_strategy)("no")
-    if run.calibration_abstention and len(set(map(subject_of, held_out))) < 2:
-        raise CoLMLMError("The corpus is too small to calibrate on. Give a larger one, or --calibration_abstention 0.")
+    if run.calibration_abstention:
+        held_out = calibration_documents(run, encode, held_out)
     if args.process_index == 0:
         print(describe(feed, model, len(evaluated)), file=sys.stdout if run.dry_run else sys.stderr, flush=True)
     for doubt in doubts(feed):
@@ -131,8 +151,7 @@ def finish(trainer: CoLMLMTrainer, run: RunArguments, documents: list[Document],
         trainer.save_metrics("eval", latest if current else trainer.evaluate(), combined=False)
     fit_pooling(model, tokenizer, documents)  # again, since training may have moved the embeddings
     if run.calibration_abstention and trainer.is_world_process_zero():
-        figures = calibrate(model, tokenizer, held_out, run.calibration_abstention, run.calibration_base_size)
-        model.config.retrieval_threshold = figures["threshold"]
+        figures = calibrate(model, tokenizer, held_out, run)
         trainer.log_metrics("calibration", figures)
         trainer.save_metrics("calibration", figures, combined=False)
     trainer.save_model()

@@ -14,7 +14,15 @@ from colmlm_hf.training.held_out import FIGURES
 from colmlm_hf.training.runs import Recipe, notice, parse_settings
 
 # The defaults of these are the paper's.
-_ADDITIONS = ("late_key_weight", "mask_same_questions", "token_loss_fraction", "calibration_abstention")
+_CALIBRATION = ("calibration_unstated", "calibration_dataset", "calibration_spans")
+_ADDITIONS = (
+    "late_key_weight",
+    "language_share",
+    "mask_same_questions",
+    "token_loss_fraction",
+    "calibration_abstention",
+    *_CALIBRATION,
+)
 _LOSS = ("contrastive_weight", "contrastive_temperature", "gradient_caching", "paraphrase_probability")
 _KEYS = ("key_recipe", "max_question_length", "calibration_base_size")
 
@@ -62,6 +70,8 @@ def _reconcile(recipe: Recipe, flags: Recipe) -> None:
     ):
         if flag in flags and flags[flag] != recipe.get(flag):
             _drop(recipe, [name for name in replaced if name not in flags], f"--{flag} is given")
+    if flags.get("calibration_abstention") == 0:
+        _drop(recipe, _CALIBRATION, "--calibration_abstention is 0")
     if settings.get("eval_dataset") and not settings.get("calibration_abstention"):
         _drop(recipe, ["held_out_documents"], "There is an eval_dataset")
     _shorten_schedule(recipe, flags)
@@ -95,7 +105,7 @@ def parse(argv: Sequence[str] | None) -> tuple[RunArguments, CoLMLMTrainingArgum
         raise CoLMLMError("Give exactly one of --architecture and --model_name_or_path.")
     if run.architecture and (run.lora_r or run.model_revision):
         raise CoLMLMError("LoRA and model_revision need a saved model. Give --model_name_or_path.")
-    if run.calibration_abstention and run.held_out_documents < 2:
+    if run.calibration_abstention and not run.calibration_dataset and run.held_out_documents < 2:
         raise CoLMLMError("Calibration needs documents that are not trained on. Give 2 or more held_out_documents.")
     if run.streaming and (run.cache_dir or run.preprocessing_workers):
         raise CoLMLMError("A stream is not cached. Leave out cache_dir and preprocessing_workers.")

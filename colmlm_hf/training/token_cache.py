@@ -34,7 +34,8 @@ def _schema(encode: PieceEncoder) -> Any:
     counts = dict.fromkeys(("length", "pairs", "question_tokens"), pa.int32())
     branches = pa.list_(pa.struct({"after": pa.int32(), "ids": ids}))
     passage = {"ids": ids, "predicted": pa.list_(pa.bool_()), "keys": pa.list_(pa.int32()), "branches": branches}
-    return pa.schema({**passage, "questions": pa.list_(ids), **counts, "subject": pa.int64()})
+    questions = {"questions": pa.list_(ids), "answers": pa.list_(pa.int32())}
+    return pa.schema({**passage, "key_id": pa.int32(), **questions, **counts, "subject": pa.int64()})
 
 
 def _records(source: Source, encode: PieceEncoder) -> Iterator[dict[str, Any]]:
@@ -43,11 +44,12 @@ def _records(source: Source, encode: PieceEncoder) -> Iterator[dict[str, Any]]:
         if document.metadata.get(INCOMPLETE):
             unfinished += 1
             continue
-        for passage, questions in encode(document):
+        for passage, questions, answers in encode(document):
             yield {
                 **vars(passage),
                 "branches": [branch._asdict() for branch in passage.branches],
                 "questions": questions,
+                "answers": answers,
                 "length": len(passage),
                 "pairs": len(questions),
                 "question_tokens": sum(map(len, questions)),
@@ -59,7 +61,8 @@ def _records(source: Source, encode: PieceEncoder) -> Iterator[dict[str, Any]]:
 
 def piece_of(record: dict[str, Any]) -> Piece:
     branches = [Branch(**branch) for branch in record["branches"]]
-    return Piece(Passage(record["ids"], record["predicted"], record["keys"], branches), record["questions"])
+    passage = Passage(record["ids"], record["predicted"], record["keys"], branches, key_id=record["key_id"])
+    return Piece(passage, record["questions"], record["answers"])
 
 
 def _write(source: Source, encode: PieceEncoder, sink: Any) -> None:

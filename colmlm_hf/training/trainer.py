@@ -126,7 +126,7 @@ class CoLMLMTrainer(PushingTrainer, ResumingTrainer):
             return [], None
         self._figures.began = time.perf_counter()
         if batches := [self._prepare_inputs(batch) for batch in islice(epoch_iterator, num_batches)]:
-            self._figures.step = Step(batches, self.args, self._config.fact_token_id)
+            self._figures.step = Step(batches, self.args, self._config)
         return batches, None  # the step counts its own targets, after sampling them
 
     def training_step(self, model: Any, inputs: dict[str, Any], num_items_in_batch: Any = None) -> Tensor:
@@ -138,7 +138,7 @@ class CoLMLMTrainer(PushingTrainer, ResumingTrainer):
     ) -> Any:
         step = self._figures.step
         if step is None or step.finished:  # called from outside the training loop
-            step = Step([inputs], self.args, self._config.fact_token_id)
+            step = Step([inputs], self.args, self._config)
         with grouped_attention(self._config):
             loss = step.next_loss(model)
         return (loss, {"loss": loss}) if return_outputs else loss
@@ -156,7 +156,7 @@ class CoLMLMTrainer(PushingTrainer, ResumingTrainer):
         return None, None, None
 
     def evaluation_loop(self, *args: Any, metric_key_prefix: str = "eval", **kwargs: Any) -> Any:
-        self._held_out = HeldOutFigures(self.args, self._config.fact_token_id)
+        self._held_out = HeldOutFigures(self.args, self._config)
         with grouped_attention(self._config):
             output = super().evaluation_loop(*args, metric_key_prefix=metric_key_prefix, **kwargs)
         figures, pieces = self._held_out.total()

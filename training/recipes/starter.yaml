@@ -1,33 +1,37 @@
-# The bundled starter: LoRA over SmolLM2-135M, about an hour on two cores in fp32.
-# The seed corpus is not part of the repository; --dataset takes any annotated corpus in its place.
-dataset: ../shared/data/seed/train.jsonl
+# The bundled starter: its LoRA adapter over SmolLM2-135M, trained on. About an hour on two cores in fp32.
+# training/make_starter_corpus.py writes the two corpora. --model_name_or_path HuggingFaceTB/SmolLM2-135M starts afresh.
+dataset: runs/starter-corpus/train.jsonl
 output_dir: runs/starter
 
-model_name_or_path: HuggingFaceTB/SmolLM2-135M
-model_revision: 93efa2f097d58c2a74874c7e644dbc9b0cee75a2
+model_name_or_path: starter
 lora_r: 16
 lora_alpha: 32
 lora_target_modules: [q_proj, k_proj, v_proj, o_proj, down_proj]
 
 key_recipe: starter
-held_out_documents: 150
+calibration_dataset: runs/starter-corpus/held_out.jsonl
+calibration_spans: starter
 calibration_abstention: 0.85
-calibration_base_size: 10000
+calibration_base_size: 25000
+calibration_unstated: 0.7
 
 contrastive_weight: 1.0
-late_key_weight: 0.5
-paraphrase_probability: 0.25
-# Spares most of the LM head's work, and weighs <FACT> up: a needless lookup costs less than a missed one.
-token_loss_fraction: 0.35
-max_length: 512
+contrastive_temperature: 0.05
+late_key_weight: 0.2
+# The corpus has its own documents for the next-token loss, and a value of its own only for blocks that go unused.
+language_share: 0.0
+paraphrase_probability: 1.0
+# Spares half of the LM head's work, and weighs <FACT> up: a needless lookup costs less than a missed one.
+token_loss_fraction: 0.5
+max_length: 768
+packing: true
 
-per_device_train_batch_size: 7
+per_device_train_batch_size: 2
 num_train_epochs: 1
-learning_rate: 1.5e-3
+learning_rate: 1.0e-3
 adam_beta2: 0.95
-warmup_steps: 6
-lr_scheduler_type: warmup_stable_decay
-lr_scheduler_kwargs: {num_decay_steps: 110, decay_type: linear}
+warmup_steps: 8
+lr_scheduler_type: linear
 
 use_all_cores: true
 seed: 0

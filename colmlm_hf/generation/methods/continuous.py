@@ -4,12 +4,10 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
 from torch import Tensor
 
 from colmlm_hf.corpus.markup import decode, text_ids
 from colmlm_hf.generation.stopping_criteria import FactStoppingCriteria
-from colmlm_hf.knowledge.reader import KnowledgeBaseReader
 from colmlm_hf.knowledge.records import Record, lookup_record
 
 _CONTEXT_TOKENS = 256  # more than any recipe pools
@@ -17,25 +15,23 @@ _NO_SPACE_FOLLOWS = re.compile(r"""(^|[\s(\[{“‘«/$€£#–—-]|(^|[\s(\[]
 
 
 class ContinuousQuery:
-    """`make_queries` turns states and the text before them into the vectors of the base's key recipe."""
+    """`search` gives the best fact, if there is any, for each of some states and the text before it."""
 
     def __init__(
         self,
         config: Any,
-        base: KnowledgeBaseReader,
-        make_queries: Callable[[Tensor, Sequence[str]], np.ndarray],
+        tokenizer: Any,
+        search: Callable[[Tensor, Sequence[str]], list[list[Record]]],
         threshold: float,
     ) -> None:
         self.query_is_complete = FactStoppingCriteria(config)
-        self.tokenizer = base.tokenizer
-        self._base, self._make_queries, self._threshold = base, make_queries, threshold
+        self.tokenizer, self._search, self._threshold = tokenizer, search, threshold
         self._fact_end = config.fact_end_token_id
 
     def retrieve(self, states: Tensor, contexts: Sequence[list[int]]) -> list[tuple[Record, list[int]]]:
         """For each state and the visible ids before it: the lookup, and what to splice, which a miss leaves empty."""
         texts = [decode(self.tokenizer, context[-_CONTEXT_TOKENS:]) for context in contexts]
-        found = self._base._search(self._make_queries(states, texts), k=1)
-        lookups = [lookup_record(best, self._threshold) for best in found]
+        lookups = [lookup_record(best, self._threshold) for best in self._search(states, texts)]
         return [(lookup, self._splice(lookup, text)) for lookup, text in zip(lookups, texts, strict=True)]
 
     def _splice(self, lookup: Record, context: str) -> list[int]:

@@ -34,8 +34,7 @@ class Forgetting:
 
     def _about_fact(self, question: str, subject: Name) -> Callable[[], Plan]:
         base, store = self.base, self.base._store
-        self.query = self.encoder.queries([question])
-        facts = [fact for fact in base._search(self.query, _ANSWERS)[0] if fact.score >= self.encoder.threshold()]
+        facts = [fact for fact in self.encoder.search(question, _ANSWERS) if fact.score >= self.encoder.threshold()]
         with base._reading() as db:
             documents = [read_document(db, base._document(db, fact.document_id)) for fact in facts]
         names = [subject] if subject else names_in(question, documents)
@@ -49,7 +48,7 @@ class Forgetting:
             return partial(Plan.for_fact, store, name_of(same[0].title) if same else (), self.values, same)
         for name in names:
             if meant := meaning(question, name, list(zip(facts, documents, strict=True))):
-                if self._was_forgotten(meant.subject, meant.fact.score):
+                if self._was_forgotten(question, meant.subject, meant.fact):
                     self.note = (
                         f"That seems to be forgotten already. To erase {meant.fact.value!r}, give it as --value."
                     )
@@ -60,8 +59,8 @@ class Forgetting:
         self.note = f"{cause}. To erase a value that it does not find, give --subject and --value."
         return partial(Plan, (), set())
 
-    def _was_forgotten(self, subject: Name, score: float) -> bool:
-        """Whether a gap answers better than any fact, which would make a second `forget` erase an unrelated one."""
+    def _was_forgotten(self, question: str, subject: Name, fact: Record) -> bool:
+        """Whether a gap's key is nearer than that fact's, which a second `forget` would then erase for no reason."""
         store = self.base._store
         if not Memory(Private.read(store.own, store.folder)).knows(subject):
             return False
@@ -72,16 +71,18 @@ class Forgetting:
                 if subject in reading.owners(start, start + len(GAP)).who:
                     gaps.append(StoredFact(start, start + len(GAP)))
             with_gaps.append(replace(document, facts=gaps))
-        return any((keys @ self.query[0] > score).any() for keys, _ in self.encoder.keys(with_gaps))
+        (query,) = self.encoder.queries([question])
+        score = (self.base._surroundings([fact])[2] @ query).max(initial=-1)
+        return any((keys @ query > score).any() for keys, _ in self.encoder.keys(with_gaps))
 
     def _has_value(self, text: str) -> bool:
         marks = {mark for value in self.values for mark in marks_of(value)}
         return bool(marks & probes_of(text) or value_places(text, marks.__contains__, []))
 
-    def _ask_again(self, copies: Sequence[Record]) -> dict[str, Any]:
-        lookup = lookup_record(self.base._search(self.query, 1)[0], self.encoder.threshold())
+    def _ask_again(self, question: str, copies: Sequence[Record]) -> dict[str, Any]:
+        lookup = lookup_record(self.encoder.search(question, 1), self.encoder.threshold())
         starts = (copy.sentence.partition(copy.text)[0].rstrip() for copy in copies)
-        prompts = [f"{self.question}\nThe answer is", *[start for start in starts if start.count(" ") >= 3][:3]]
+        prompts = [f"{question}\nThe answer is", *[start for start in starts if start.count(" ") >= 3][:3]]
         guesses = self.encoder.recall(prompts) if self.values else []
         return {
             "answer": lookup.value,
@@ -121,7 +122,7 @@ class Forgetting:
             "known_to_model": None,
         }
         if self.question is not None and confirmed == found:
-            again = self._ask_again(preview.copies)
+            again = self._ask_again(self.question, preview.copies)
         hidden = confirmed and self.base.read_only
         return Record(report, confirmed=confirmed, deleted=deleted, hidden_only=hidden, **again, note=self.note)
 

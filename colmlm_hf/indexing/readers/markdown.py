@@ -43,10 +43,14 @@ def _words(tokens: Sequence[Any]) -> Iterator[str]:
 
 
 def read_markdown(file: File) -> Prose:
+    return from_markdown(read_plain(file).text)
+
+
+def from_markdown(source: str) -> Prose:
     """Underlined headings and tables are rewritten, and everything else stays as it was written."""
     from markdown_it import MarkdownIt
 
-    text, title, _ = _without_front_matter(read_plain(file).text)
+    text, title, _ = _without_front_matter(source)
     tokens = MarkdownIt().enable("table").disable("inline").parse(text)
     inline = MarkdownIt()
     lines: list[str | None] = [*text.split("\n")]
