@@ -11,11 +11,12 @@ from pathlib import Path
 from statistics import mean
 
 import numpy as np
-from leads1k import is_right
 from measuring import hardware, read_rows
+from question_sets import is_right
 
 from colmlm_hf import KnowledgeBase
 from colmlm_hf.knowledge.kinds import binary_kind, quantized_kind
+from colmlm_hf.modeling.ranker import best_facts
 
 
 def main() -> None:
@@ -24,12 +25,14 @@ def main() -> None:
     parser.add_argument("questions", type=Path)
     arguments = parser.parse_args()
     probes, exact = read_rows(arguments.questions), KnowledgeBase.from_pretrained(arguments.kb)
-    exact.load_model(device="auto", dtype="auto")
-    queries, threshold = exact._encoder().queries([one["question"] for one in probes]), exact._encoder().threshold()
-    truth = [best for (best,) in exact._search(queries, 1)]
+    model, _ = exact.load_model(device="auto", dtype="auto")
+    questions = [one["question"] for one in probes]
+    queries, threshold = exact._encoder().queries(questions), exact._encoder().threshold()
+    truth = [best for (best,) in best_facts(model, exact, queries, questions, 1, are_questions=True)]
 
     def report(name: str, folder: Path, nprobe: int | None = None) -> None:
-        found = [best for (best,) in KnowledgeBase.from_pretrained(folder, nprobe=nprobe)._search(queries, 1)]
+        base = KnowledgeBase.from_pretrained(folder, nprobe=nprobe)
+        found = [best for (best,) in best_facts(model, base, queries, questions, 1, are_questions=True)]
         pairs = list(zip(found, truth, strict=True))
         errors = [one.score - true.score for one, true in pairs if one.fact_id == true.fact_id]
         answers = [one.value if one.score >= threshold else None for one in found]
