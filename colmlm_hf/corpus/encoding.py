@@ -35,7 +35,8 @@ class Passage:
         return cls(ids, [False] * len(ids), [len(ids) - 1])
 
     def __len__(self) -> int:
-        return len(self.ids) + sum(len(branch.ids) for branch in (*self.branches, *self.key_branches()))
+        own_keys = 0 if self.key_id is None else len(self.keys)
+        return len(self.ids) + sum(len(branch.ids) for branch in self.branches) + own_keys
 
     def key_branches(self) -> list[Branch]:
         return [] if self.key_id is None else [Branch(after, [self.key_id]) for after in self.keys]

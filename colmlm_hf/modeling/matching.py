@@ -92,7 +92,8 @@ def match(
 
     weights = rarity[asked].clamp_min(1e-3)
     weights /= weights.sum()
-    met, worth = grid.amax(1) ** 2 * rarity[around], rarity[around]
+    worth = rarity[around]
+    met = grid.amax(1) ** 2 * worth
     figures = [met[:, part].sum(1) / worth[:, part].sum(1).clamp_min(1e-3) for part in (*_PARTS, *_NEAR[1:])]
     figures += [part**2 @ weights for part in (named, in_sentence, anywhere)]
     unmet = (1 - anywhere**2) * rarity[asked]
