@@ -39,6 +39,7 @@ class CoLMLMTrainingArguments(TrainingArguments):
     gradient_caching: bool = option(True, "Take negatives from all accumulation steps, for a second forward pass.")
     mask_same_questions: bool = option(False, "Two pairs with the same question are not each other's negatives.")
     late_key_weight: float = option(0.0, "Weight of InfoNCE between late keys and the same questions.")
+    backbone_weight: float = option(0.0, "For an adapter: weight of its divergence from the backbone on plain text.")
     language_share: float = option(
         1.0, "For keys without blocks: the share of documents with questions that the next-token loss reads too."
     )
@@ -64,6 +65,7 @@ class CoLMLMTrainingArguments(TrainingArguments):
         if not self.contrastive_temperature > 0:
             raise CoLMLMError(f"contrastive_temperature is {self.contrastive_temperature}. Give a positive number.")
         check_at_least(self, contrastive_weight=0, late_key_weight=0, max_length=8, max_question_length=2)
+        check_at_least(self, backbone_weight=0)
         check_at_least(self, global_batch_size=1, per_device_train_batch_size=1, per_device_eval_batch_size=1)
         check_at_least(self, gradient_accumulation_steps=1, seed=0, data_seed=0, dataloader_num_workers=0)
         if self.seed >= 2**32 or self.max_steps == 0:

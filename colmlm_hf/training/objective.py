@@ -14,17 +14,21 @@ from colmlm_hf.modeling.contrastive import contrast, summed
 from colmlm_hf.modeling.keys import KeyRecipe
 from colmlm_hf.modeling.losses import next_tokens, token_loss
 from colmlm_hf.modeling.packing import IGNORED
+from colmlm_hf.training.anchoring import Anchor
 from colmlm_hf.training.arguments import CoLMLMTrainingArguments
 from colmlm_hf.training.choosing import choice_terms
 
 States = dict[str, Tensor]  # at a batch's "keys", "late_keys" and "queries": each [count, hidden]
 
 
-def forward(model: Any, batch: dict[str, Any], scorer: Callable[..., Tensor], targets: Tensor) -> tuple[Tensor, States]:
+def forward(
+    model: Any, batch: dict[str, Any], scorer: Callable[..., Tensor], targets: Tensor, **more: Tensor
+) -> tuple[Tensor, States]:
+    """`more` are other places whose states are wanted, by name."""
     outputs = model(**model_inputs(batch), scorer=partial(scorer, targets=targets))
-    names = ("keys", "late_keys", "queries")
-    states = outputs.last_hidden_state.flatten(0, 1)[torch.cat([batch[name] for name in names])]
-    return outputs.scores, dict(zip(names, states.split([len(batch[name]) for name in names]), strict=True))
+    places = {name: batch[name] for name in ("keys", "late_keys", "queries")} | more
+    states = outputs.last_hidden_state.flatten(0, 1)[torch.cat(list(places.values()))]
+    return outputs.scores, dict(zip(places, states.split([len(one) for one in places.values()]), strict=True))
 
 
 def contrastive_terms(
@@ -68,13 +72,15 @@ class Step:
     """
 
     def __init__(self, batches: Sequence[dict[str, Any]], args: CoLMLMTrainingArguments, config: Any) -> None:
-        self._batches, self._args, self._fact_id = batches, args, config.fact_token_id
+        self._batches, self._args, self._control = batches, args, config.control_ids
         self._recipe = KeyRecipe(**config.key_recipe)
         self._done = 0
         self._gradients: list[States] = []
         self._random_states: dict[int, Any] = {}
         self._device = batches[0]["input_ids"].device
         self._token_sum = torch.zeros((), device=self._device)
+        self._divergence = torch.zeros((), device=self._device)
+        self._anchors: list[Anchor] = []
         self._contrasts: list[dict[str, Tensor]] = []
 
     @property
@@ -86,7 +92,7 @@ class Step:
         if fraction == 1:
             return targets
         sampled = torch.rand(targets.shape, device=self._device) < fraction
-        return targets.where(sampled | (targets == self._fact_id), IGNORED)
+        return targets.where(sampled | (targets == self._control.fact), IGNORED)
 
     def _random_state(self) -> Any:
         return torch.get_rng_state(), *get_device_states(self._token_sum)
@@ -101,23 +107,35 @@ class Step:
         self._random_states[index] = self._random_state()  # dropout has to fall the same way the second time
         return forward(model, self._batches[index], token_loss, torch.full_like(self._targets[index], IGNORED))[1]
 
+    def _begin(self, model: Any) -> None:
+        self._targets = [self._targets_of(batch) for batch in self._batches]
+        self._scored = summed(torch.stack([(one != IGNORED).sum() for one in self._targets]).sum()).clamp_min(1)
+        if self._args.backbone_weight:
+            self._anchors = [Anchor(model, one, self._control, self._args.token_loss_fraction) for one in self._batches]
+            count = self._scored.new_tensor(sum(len(anchor.places) for anchor in self._anchors))
+            self._anchored = summed(count).clamp_min(1)
+
     def next_loss(self, model: Any) -> Tensor:
         args, index, contrastive = self._args, self._done, self._args.method != "standard"
         if index == 0:
-            self._targets = [self._targets_of(batch) for batch in self._batches]
-            self._scored = summed(torch.stack([(one != IGNORED).sum() for one in self._targets]).sum()).clamp_min(1)
+            self._begin(model)
         group = range(index, len(self._batches) if args.gradient_caching else index + 1)
         later = [self._preview(model, other) for other in group[1:]] if contrastive and not self._gradients else []
 
         resumed = self._random_state() if index in self._random_states else None
         if resumed:
             self._restore(self._random_states[index])
-        token_sum, states = forward(model, self._batches[index], token_loss, self._targets[index])
+        more = {"anchored": self._anchors[index].places} if self._anchors else {}
+        token_sum, states = forward(model, self._batches[index], token_loss, self._targets[index], **more)
         if resumed:
             self._restore(resumed)
         self._token_sum += token_sum.detach()
         self._done += 1
         loss = token_sum * args.world_size / self._scored
+        if self._anchors:
+            divergence = self._anchors[index].divergence(states.pop("anchored")) / self._anchored
+            self._divergence += divergence.detach()
+            loss = loss + args.backbone_weight * args.world_size * divergence
         if not contrastive:
             return loss
 
@@ -139,4 +157,6 @@ class Step:
             for name, value in figures.items():
                 sums[name] += value.item() / (len(self._contrasts) if name.endswith("_loss") else 1)
         sums.pop("weighted", None)
+        if self._anchors:
+            sums["backbone_loss"] = summed(self._divergence.clone()).item()
         return {"token_loss": token_loss.item(), "tokens": tokens.item(), **sums}

@@ -18,6 +18,7 @@ _CALIBRATION = ("calibration_unstated", "calibration_dataset", "calibration_span
 _ADDITIONS = (
     "late_key_weight",
     "language_share",
+    "backbone_weight",
     "mask_same_questions",
     "token_loss_fraction",
     "calibration_abstention",

@@ -70,6 +70,8 @@ class CoLMLMTrainer(PushingTrainer, ResumingTrainer):
         if args.packing and data_collator:
             raise CoLMLMError("With packing, the trainer makes its own batches. Leave data_collator out.")
         self._backbone = _backbone_of(inner) if isinstance(model, PeftModel) else None
+        if args.backbone_weight and not self._backbone:
+            raise CoLMLMError("backbone_weight compares an adapter with its backbone. Train LoRA, or leave it at 0.")
         self._config, self._encode = inner.config, PieceEncoder(tokenizer, inner.config, args)
         rows = kwargs.get("train_dataset")
         if args.packing and rows is not None and not isinstance(rows, Feed):
