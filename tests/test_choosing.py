@@ -60,3 +60,11 @@ def test_the_next_token_loss_reads_a_document_with_its_blocks(asked, share, kind
 def test_unanswerable_questions_must_be_a_list():
     with pytest.raises(ValueError, match='"unanswerable" in its metadata must be a list'):
         pieces_of({**row("a", "", "It is [here]."), "metadata": {"unanswerable": "Who?"}})
+
+
+def test_an_unanswerable_question_goes_to_the_window_with_its_words():
+    text = "It was designed by [Henrietta Voss]. " + "So. " * 30 + "The kettle costs [$64]."
+    record = {**row("a", "", text), "metadata": {"unanswerable": ["kettle warranty", "designed in"]}}
+    pieces, _ = pieces_of(record, language_share=0, max_length=64)
+    tokenizer = make_model()[1]
+    assert [tokenizer.decode(piece.questions[-1][:-1]) for piece in pieces] == ["designed in", "kettle warranty"]

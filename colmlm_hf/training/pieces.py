@@ -3,6 +3,7 @@
 import hashlib
 import json
 import random
+from collections import Counter
 from dataclasses import replace
 from functools import cached_property
 from itertools import islice
@@ -10,10 +11,11 @@ from typing import Any, NamedTuple
 
 from colmlm_hf.corpus.documents import Document
 from colmlm_hf.corpus.encoding import Encoder, Passage
+from colmlm_hf.corpus.markup import texts_ids
 from colmlm_hf.modeling.keys import KeyRecipe
 from colmlm_hf.training.arguments import CoLMLMTrainingArguments
 
-_ENCODING_VERSION = 2  # raise it with any change to a document's ids, or older caches would be read as current
+_ENCODING_VERSION = 3  # raise it with any change to a document's ids, or older caches would be read as current
 NO_ANSWER = -1
 
 
@@ -23,6 +25,14 @@ class Piece(NamedTuple):
     passage: Passage
     questions: list[list[int]]
     answers: list[int]  # for each question, which of the passage's keys answers it, or NO_ANSWER
+
+
+def _likeliest(passages: list[Passage], questions: list[list[int]]) -> list[int]:
+    """For each question, the passage that has most of its tokens, the rarer ones counting for more."""
+    bags = [set(passage.ids) for passage in passages]
+    counts = Counter(token for bag in bags for token in bag)
+    shares = ([sum(counts[token] ** -2 for token in bag.intersection(ids)) for bag in bags] for ids in questions)
+    return [own.index(max(own)) if own else 0 for own in shares]
 
 
 class PieceEncoder:
@@ -79,13 +89,18 @@ class PieceEncoder:
         return pieces
 
     def _keyed(self, encoder: Encoder, document: Document) -> list[Piece]:
-        """Facts with no question are wrong answers to the others. The windows share out the unanswerable questions."""
+        """Facts with no question are wrong answers to the others. An unanswerable one goes to the likeliest window."""
         passages = [passage for passage in encoder.document(document) if passage.keys]
         pieces, facts = [], iter(document.facts or ())
+        homes = _likeliest(passages, texts_ids(encoder.tokenizer, [f" {one}" for one in document.unanswerable]))
         for number, passage in enumerate(passages):
             own = enumerate(islice(facts, len(passage.keys)))
             asked = [(fact.question, key) for key, fact in own if fact.question]
-            asked += [(question, NO_ANSWER) for question in document.unanswerable[number :: len(passages)]]
+            asked += [
+                (question, NO_ANSWER)
+                for question, home in zip(document.unanswerable, homes, strict=True)
+                if home == number
+            ]
             if asked:
                 questions = encoder.probes([question for question, _ in asked], self._question_length)
                 passage.predicted = [False] * len(passage.ids)
