@@ -91,7 +91,7 @@ def test_the_corpus_keeps_groups_and_articles_on_one_side(tmp_path):
     build.main([f"--{name}={value}" for name, value in flags.items()])
 
     training, held_out = (read_documents(str(tmp_path / f"{name}.jsonl")) for name in ("train", "held_out"))
-    rows = [json.loads(line) for path in flags["invented"].glob("*.jsonl") for line in path.read_bytes().splitlines()]
+    rows = [json.loads(line) for path in flags["invented"].rglob("*.jsonl") for line in path.read_bytes().splitlines()]
     groups = {one["id"]: one["metadata"]["group"] for one in rows}
     trained, held = ({groups.get(one.id, one.title) for one in part if one.title} for part in (training, held_out))
     assert not trained & held and any(name.startswith("Abbey ") for name in held)

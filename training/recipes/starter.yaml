@@ -18,6 +18,7 @@ calibration_unstated: 0.7
 contrastive_weight: 1.0
 contrastive_temperature: 0.05
 late_key_weight: 0.2
+backbone_weight: 4.0
 # The corpus has its own documents for the next-token loss, and a value of its own only for blocks that go unused.
 language_share: 0.0
 paraphrase_probability: 1.0
@@ -28,7 +29,7 @@ packing: true
 
 per_device_train_batch_size: 2
 num_train_epochs: 1
-learning_rate: 1.0e-3
+learning_rate: 6.0e-4
 adam_beta2: 0.95
 warmup_steps: 8
 lr_scheduler_type: linear

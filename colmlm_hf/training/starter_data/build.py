@@ -26,22 +26,23 @@ from colmlm_hf.training.subjects import hold_out
 
 Split = tuple[list[Document], list[Document]]  # to train on, and held out
 _SEED_HELD_OUT = 150  # as in the annotators' recipes, so that the tagger has not seen them either
+_EXCERPT = 1400  # characters
 
 
-def invented(folder: Path, rng: random.Random) -> Split:
-    """A quarter of each file's groups is held out."""
-    training, held_out = [], []
+def invented(folder: Path, every: int) -> Split:
+    """One in `every` of each file's groups is held out."""
+    rng, training, held_out = random.Random(0), [], []
     for path in sorted(folder.glob("*.jsonl")):
         groups = defaultdict(list)
         for document in read_documents(str(path)):
             groups[document.metadata["group"]].append(as_indexed(document, rng))
         for place, group in enumerate(rng.sample(list(groups.values()), len(groups))):
-            training += group if place % 4 else []
-            held_out += [] if place % 4 else group
+            training += group if place % every else []
+            held_out += [] if place % every else group
     return training, held_out
 
 
-def squad(path: Path, count: int, rng: random.Random) -> Split:
+def squad(path: Path, ranks: slice, rng: random.Random) -> Split:
     """To train on: each article's paragraphs with most questions for their length. Held out: any, of other articles."""
     articles = list(squad_paragraphs(path).values())
     rng.shuffle(articles)
@@ -53,7 +54,7 @@ def squad(path: Path, count: int, rng: random.Random) -> Split:
     ]
     training = [
         with_unanswerable(loosened(document, rng), article, rng) if draw < 0.4 else loosened(document, rng)
-        for _, draw, document, article in sorted(ranked, key=lambda one: one[:2])[:count]
+        for _, draw, document, article in sorted(ranked, key=lambda one: one[:2])[ranks]
     ]
     return training, [one for article in articles[:held] for one in rng.sample(article, min(5, len(article)))]
 
@@ -66,6 +67,13 @@ def web_pages(path: Path, seed: list[Document]) -> Split:
         text = " ".join(page.text.split())
         split[not any(excerpt in text for excerpt in excerpts)].append(page)
     return split
+
+
+def excerpt(page: Document, number: int) -> Document:
+    """The page's `number`-th stretch, counting round and round, from the start of a sentence."""
+    start = number % max(1, len(page.text) // _EXCERPT) * _EXCERPT
+    start = Sentences(page.text).around(start, start + 1)[0]
+    return Document(f"web-{page.id}", "", page.text[start : start + _EXCERPT].rpartition(" ")[0], ())
 
 
 def with_rivals(document: Document, rng: random.Random) -> Document:
@@ -98,17 +106,20 @@ def build(options: argparse.Namespace) -> Split:
     seed = read_documents(str(options.seed_corpus))
     web = web_pages(options.web, seed)[0]
     seed, held_seed = hold_out(seed, _SEED_HELD_OUT, 0)
-    own, held_own = invented(options.invented, random.Random(0))
-    paragraphs, held_paragraphs = squad(options.squad, options.squad_paragraphs, random.Random(0))
+    own, held_own = invented(options.invented, 4)
+    long, held_long = invented(options.invented / "long", 3)
+    ranks = slice(options.seed * options.squad_paragraphs, (options.seed + 1) * options.squad_paragraphs)
+    paragraphs, held_paragraphs = squad(options.squad, ranks, random.Random(0))
     rng.shuffle(seed)
-    asked = [*own, *paragraphs, *seed[: options.seed_documents]]
-    pages = [Document(f"web-{number}", "", page.text[:1400].rpartition(" ")[0], ()) for number, page in enumerate(web)]
+    asked = [*long, *rng.sample(own, min(options.short_documents, len(own))), *paragraphs]
+    asked += seed[: options.seed_documents]
+    pages = [excerpt(page, options.seed) for page in web]
     language = [
-        *replies([*own, *own, *seed[-300:]], rng),
+        *replies([*own, *long, *long, *seed[-300:]], rng),
         *map(unasked, [*seed[-60:], *rng.sample(own, len(own) // 20)]),
     ]
     language = [replace(document, id=f"{document.id}-{number}") for number, document in enumerate(language)]
-    held_out = [varied(document, rng) for document in [*held_own, *held_seed, *held_paragraphs]]
+    held_out = [varied(document, rng) for document in [*held_own, *held_long, *held_seed, *held_paragraphs]]
     return (
         [*(with_rivals(varied(document, rng), rng) for document in asked), *language, *pages],
         [with_running_text(document, rng) if rng.random() < 0.4 else document for document in held_out],
@@ -121,9 +132,10 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--squad", type=Path, required=True, help="SQuAD's training set, as Parquet")
     parser.add_argument("--web", type=Path, required=True, help="plain web pages; those that the seed quotes are used")
     parser.add_argument("--invented", type=Path, default=Path("training/data"))
-    parser.add_argument("--squad-paragraphs", type=int, default=800)
+    parser.add_argument("--squad-paragraphs", type=int, default=400)
     parser.add_argument("--seed-documents", type=int, default=150)
-    parser.add_argument("--seed", type=int, default=0, help="of the wording; the held-out documents stay the same")
+    parser.add_argument("--short-documents", type=int, default=80, help="of the invented ones; all long ones are used")
+    parser.add_argument("--seed", type=int, default=0, help="each takes other text; what is held out stays the same")
     parser.add_argument("--out", type=Path, default=Path("runs/starter-corpus"))
     options = parser.parse_args(argv)
     try:
