@@ -9,7 +9,7 @@ from transformers import GenerationConfig, LogitsProcessor, StoppingCriteria, Te
 
 from colmlm_hf import FactLogitsProcessor, FactStoppingCriteria, KnowledgeBase
 from colmlm_hf.corpus.markup import visible_ids
-from colmlm_hf.generation import engine
+from colmlm_hf.generation.engines import padded
 from colmlm_hf.generation.rows import _begins_with
 
 MIXED = 0.5  # a threshold at which the random model both hits and misses
@@ -65,7 +65,7 @@ def test_padding_side_does_not_matter_with_lookups_off(model, tokenizer):
 def test_chunked_prefill_and_no_cache_change_nothing(model, tokenizer, kb, monkeypatch):
     expected = summary(run(model, tokenizer, kb, PROMPTS), tokenizer)
     assert summary(run(model, tokenizer, kb, PROMPTS, use_cache=False), tokenizer) == expected
-    monkeypatch.setattr(engine, "_MAX_WIDTH", 3)
+    monkeypatch.setattr(padded, "_MAX_WIDTH", 3)
     assert summary(run(model, tokenizer, kb, PROMPTS), tokenizer) == expected
 
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from colmlm_hf.corpus.encoding import Passage
 from colmlm_hf.errors import CoLMLMError
 from colmlm_hf.evaluation.system import System
-from colmlm_hf.generation.engine import TorchEngine
+from colmlm_hf.generation.engines.flat import torch_engine
 from colmlm_hf.knowledge.records import Record
 from colmlm_hf.modeling.config import check_backbone
 from colmlm_hf.modeling.losses import logit_rows
@@ -89,7 +89,7 @@ class _Reading:
         """`passages` are sorted, so each shares the most with the one before it."""
         self.system, self.mask_control, self.fact = system, mask_control, system.control.fact
         self.rows = [_Row(passage) for passage in passages]
-        self.engine = TorchEngine(system.model, len(self.rows))
+        self.engine = torch_engine(system.model, len(self.rows))
         for index, row in list(enumerate(self.rows))[1:]:
             if (shared := _shared(passages[index - 1], row.passage)) >= _WORTH_SHARING:
                 row.shared, row.source = shared, index - 1

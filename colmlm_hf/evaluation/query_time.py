@@ -16,7 +16,7 @@ from colmlm_hf.evaluation.corpora import CorpusTask, windows
 from colmlm_hf.evaluation.options import Outcome
 from colmlm_hf.evaluation.runs import Result, Run
 from colmlm_hf.evaluation.system import System
-from colmlm_hf.generation.engine import TorchEngine
+from colmlm_hf.generation.engines.flat import torch_engine
 from colmlm_hf.modeling.keys import KeyRecipe
 from colmlm_hf.modeling.states import make_queries
 
@@ -41,12 +41,12 @@ class QueryTime(CorpusTask):
         recipe, control = KeyRecipe(**settings["key_recipe"]), system.control
         for bare in self.data.examples:
             for passage in windows(system, self.annotated(system, [bare], settings)[0], settings["max_length"]):
-                engine = TorchEngine(system.model, 1)
+                engine = torch_engine(system.model, 1)
                 for place in (place for place, token in enumerate(passage.ids) if token == control.fact and place):
-                    engine.extend({0: passage.ids[:place]}).cpu()  # the copy waits for the device
+                    engine.outcomes({0: passage.ids[:place]}, {0: 1}, [0])[0][0].cpu()  # the copy waits for the device
                     context = decode(system.tokenizer, visible_ids(passage.ids[:place], control))
                     began = time.perf_counter()
-                    state = engine.extend({0: passage.ids[: place + 1]})
+                    state = engine.outcomes({0: passage.ids[: place + 1]}, {0: 1}, [0])[0][0][None]
                     make_queries(system.model, system.tokenizer, recipe, state, [context])
                     yield {"id": bare.id, "context_tokens": place, "ms": 1000 * (time.perf_counter() - began)}
 

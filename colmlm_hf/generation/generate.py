@@ -1,6 +1,7 @@
 """`generate` with and without lookups. Stock `generate` builds the processors and criteria in both cases."""
 
 from collections.abc import Callable
+from contextlib import closing
 from typing import Any
 
 import torch
@@ -10,7 +11,6 @@ from transformers.generation import GenerateDecoderOnlyOutput, GenerationMode
 from transformers.utils import logging
 
 from colmlm_hf.errors import CoLMLMError
-from colmlm_hf.generation.engine import TorchEngine
 from colmlm_hf.generation.logits_processor import FactLogitsProcessor
 from colmlm_hf.generation.loop import DecodingLoop
 from colmlm_hf.generation.methods.continuous import ContinuousQuery
@@ -125,9 +125,9 @@ def generate_with_lookups(
             streamer.put(prompt.cpu())
             if hasattr(streamer, "_watch"):  # the page's, which shows the lookups as they happen
                 streamer._watch(rows)
-        engine = TorchEngine(model, len(rows), use_cache=generation_config.use_cache is not False)
-        loop = DecodingLoop(rows, engine, method, guard, logits_processor, generation_config)
-        sequences = torch.cat([prompt, loop.run(input_ids, stopping_criteria, pad, eos, streamer)], 1)
+        with closing(model._engine(len(rows), options["compile_config"])) as engine:
+            loop = DecodingLoop(rows, engine, method, guard, logits_processor, generation_config)
+            sequences = torch.cat([prompt, loop.run(input_ids, stopping_criteria, pad, eos, streamer)], 1)
         if streamer is not None:
             streamer.end()
         _report_full(rows)

@@ -1,13 +1,15 @@
 """The decoding loop, which ties rows, an engine and a method together."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 
-from colmlm_hf.generation.engine import TorchEngine
+from colmlm_hf.generation.engines.base import Engine
 from colmlm_hf.generation.logits_processor import FactLogitsProcessor
+from colmlm_hf.generation.lookahead import Lookahead
 from colmlm_hf.generation.methods.continuous import ContinuousQuery
 from colmlm_hf.generation.rows import Row
 
@@ -21,7 +23,7 @@ class DecodingLoop:
     def __init__(
         self,
         rows: list[Row],
-        engine: TorchEngine,
+        engine: Engine,
         method: ContinuousQuery,
         guard: FactLogitsProcessor,
         processors: LogitsProcessorList,
@@ -34,21 +36,27 @@ class DecodingLoop:
 
     def run(self, visible: Tensor, criteria: StoppingCriteriaList, pad: int, eos: list[int], streamer: Any) -> Tensor:
         """Decode after the prompts `visible` [batch, length]; returns the new visible ids."""
-        prompt_length = visible.shape[1]
+        prompt_length, settings = visible.shape[1], self.settings
+        most_tokens = settings.max_length - prompt_length
+        self.ahead = Lookahead(
+            self.engine, self.rows, most_tokens, not settings.do_sample, settings.use_cache is not False
+        )
         logits = self._advance(self._live()).to(visible.device)  # [batch, vocabulary]
         if forced := [index for index, row in enumerate(self.rows) if row.opens_with_lookup]:
-            self._look_up(forced, visible, logits)
+            self._look_up(forced, visible, logits, {})
         while self._live():
             scores, tokens = self._choose(visible, logits)
-            complete = self.method.query_is_complete(torch.cat([visible, tokens[:, None]], 1)).tolist()
+            complete = self.method.query_is_complete(torch.cat([visible, tokens[:, None]], 1))
+            chosen, complete = torch.stack([tokens, complete]).tolist()
             if asking := [index for index in self._live() if complete[index]]:
-                self._look_up(asking, visible, logits)
+                self._look_up(asking, visible, logits, {index: chosen[index] for index in self._live()})
                 second_scores, second_tokens = self._choose(visible, logits)
                 scores[asking], tokens[asking] = second_scores[asking], second_tokens[asking]
+                chosen = tokens.tolist()
             if not self._live():
                 break
 
-            chosen = [pad if row.stop_reason else token for row, token in zip(self.rows, tokens.tolist(), strict=True)]
+            chosen = [pad if row.stop_reason else token for row, token in zip(self.rows, chosen, strict=True)]
             visible = torch.cat([visible, visible.new_tensor(chosen)[:, None]], 1)
             if streamer is not None:
                 streamer.put(torch.tensor(chosen))
@@ -61,8 +69,9 @@ class DecodingLoop:
     def _live(self) -> list[int]:
         return [index for index, row in enumerate(self.rows) if row.stop_reason is None]
 
-    def _advance(self, indices: list[int]) -> Tensor:
-        return self.engine.logits(self.engine.extend({index: self.rows[index].stream for index in indices}))
+    def _advance(self, indices: list[int], drafts: Mapping[int, list[int]] = {}) -> Tensor:
+        read = self.ahead.after({index: self.rows[index].stream for index in indices}, drafts)
+        return torch.stack(list(read.values()))
 
     def _choose(self, visible: Tensor, logits: Tensor) -> tuple[Tensor, Tensor]:
         allowed = self.guard(visible, logits)
@@ -72,19 +81,23 @@ class DecodingLoop:
         tokens = torch.multinomial(scores.softmax(-1), 1)[:, 0] if self.settings.do_sample else scores.argmax(-1)
         return scores, tokens
 
-    def _look_up(self, asking: list[int], visible: Tensor, logits: Tensor) -> None:
-        """One forward pass for the queries and one for the splices. Only a hit changes its row of `logits`."""
+    def _look_up(self, asking: list[int], visible: Tensor, logits: Tensor, chosen: dict[int, int]) -> None:
+        """One forward pass for the queries and one for the splices. Only a hit changes its row of `logits`.
+
+        The other rows read their `chosen` tokens in the first.
+        """
         rows = {index: self.rows[index] for index in asking}
-        states = self.engine.extend({index: [*row.stream, row.control.fact] for index, row in rows.items()})
+        tokens = chosen | {index: row.control.fact for index, row in rows.items()}
+        read = self.ahead.after({index: [*self.rows[index].stream, token] for index, token in tokens.items()})
+        states = torch.stack([read[index] for index in asking])
         results = self.method.retrieve(states, [row.prompt + row.new for row in rows.values()])
-        spliced = []
-        for (index, row), (lookup, splice) in zip(rows.items(), results, strict=True):
-            if row.record(lookup, splice):
-                spliced.append(index)
-            else:
-                self.engine.roll_back(index, 1)
-        if spliced:
-            logits[spliced] = self._advance(spliced).to(logits.device)
+        drafts = {
+            index: self.method.draft(splice)
+            for (index, row), (lookup, splice) in zip(rows.items(), results, strict=True)
+            if row.record(lookup, splice)
+        }
+        if spliced := list(drafts):
+            logits[spliced] = self._advance(spliced, drafts).to(logits.device)
         served = torch.zeros(len(self.rows), dtype=torch.bool, device=visible.device)
         served[asking] = True
         self.guard.ban(visible, served)
@@ -99,4 +112,4 @@ class DecodingLoop:
         for index in self._live():
             self.rows[index].append(tokens[index], eos, stopped[index])
             if self.rows[index].stop_reason:
-                self.engine.drop(index)
+                self.ahead.drop(index)

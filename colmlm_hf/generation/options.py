@@ -26,7 +26,6 @@ _UNSUPPORTED: dict[str, tuple[str, tuple[Any, ...]]] = {
     "past_key_values": ("Passing a cache", ()),
     "cache_implementation": ("Choosing a cache", ("dynamic",)),
     "prefill_chunk_size": ("Choosing the prefill's chunks", ()),
-    "compile_config": ("Compiled decoding", ()),
     "inputs_embeds": ("A prompt of embeddings", ()),
     "position_ids": ("Passing positions", ()),
     "output_attentions": ("Returning attentions", (False,)),

@@ -17,7 +17,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
 from colmlm_hf.corpus.encoding import Passage
-from colmlm_hf.modeling.packing import attention_mask, lay_out
+from colmlm_hf.modeling.packing import allowed_keys, lay_out
 
 _NAME = "colmlm_grouped"
 _SHORTEST_SHARE = 0.7  # of a group's width, for a passage in it
@@ -61,9 +61,7 @@ def model_inputs(batch: dict[str, Any]) -> dict[str, Any]:
     masks: list[Tensor | None] = [None] * len(shapes)
     if "reach" in batch:
         parts = batch["reach"].split([count * width for count, width in shapes])
-        masks = [
-            attention_mask(part.view(*shape, 3), torch.float32) == 0 for part, shape in zip(parts, shapes, strict=True)
-        ]
+        masks = [allowed_keys(part.view(*shape, 3))[:, None] for part, shape in zip(parts, shapes, strict=True)]
     return {
         "input_ids": batch["input_ids"],
         "position_ids": batch["position_ids"],

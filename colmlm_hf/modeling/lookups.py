@@ -11,6 +11,9 @@ from transformers.utils import logging
 from colmlm_hf.corpus.encoding import Passage
 from colmlm_hf.corpus.markup import visible_ids
 from colmlm_hf.errors import CoLMLMError
+from colmlm_hf.generation.engines.base import Engine
+from colmlm_hf.generation.engines.compiled import CompiledEngine
+from colmlm_hf.generation.engines.flat import torch_engine
 from colmlm_hf.generation.generate import generate_with_lookups, generate_without_lookups
 from colmlm_hf.generation.methods.continuous import ContinuousQuery
 from colmlm_hf.generation.options import Options, check_threshold
@@ -51,6 +54,12 @@ def method_of(model: Any, base: KnowledgeBaseReader, threshold: float) -> Contin
 
 
 class LookupMixin(GenerationMixin):
+    def _engine(self, batch_size: int, compile_config: Any = None) -> Engine:
+        return CompiledEngine(self, batch_size, compile_config) if compile_config else torch_engine(self, batch_size)
+
+    def _query_states(self, passages: Sequence[Passage]) -> Tensor:
+        return read_states(self, passages)[0]
+
     def generate(self, inputs: Tensor | None = None, *args: Any, knowledge_base: Any = None, **kwargs: Any) -> Any:
         """Stock `generate`, with a lookup wherever the model emits `<FACT>`.
 
@@ -121,5 +130,5 @@ class LookupMixin(GenerationMixin):
         rows = unpadded(input_ids, attention_mask, model.config.context_length + 1)
         if any(ids[-1] != control.fact for ids in rows):
             raise CoLMLMError("A lookup is made at <FACT>. End each row with that token.")
-        states, _ = read_states(model, [Passage.prompt(ids) for ids in rows])
+        states = model._query_states([Passage.prompt(ids) for ids in rows])
         return method_of(model, base, threshold).retrieve(states, [visible_ids(ids, control) for ids in rows])

@@ -74,9 +74,14 @@ def masked_inputs(batch: dict[str, Tensor], dtype: torch.dtype) -> dict[str, Any
     return {**rows, "attention_mask": attention_mask(batch["reach"], dtype), "use_cache": False}
 
 
-def attention_mask(reach: Tensor, dtype: torch.dtype) -> Tensor:
-    """The additive mask of packed rows: [rows, 1, width, width]."""
+def allowed_keys(reach: Tensor) -> Tensor:
+    """What each token of packed rows attends to: [rows, width, width]."""
     columns = torch.arange(reach.shape[1], device=reach.device)
     own, first, last = reach[..., None].unbind(2)
-    allowed = ((columns >= own) & (columns <= columns[:, None])) | ((columns >= first) & (columns < last))
+    return ((columns >= own) & (columns <= columns[:, None])) | ((columns >= first) & (columns < last))
+
+
+def attention_mask(reach: Tensor, dtype: torch.dtype) -> Tensor:
+    """The additive mask of packed rows: [rows, 1, width, width]."""
+    allowed = allowed_keys(reach)
     return torch.zeros_like(allowed, dtype=dtype).masked_fill_(~allowed, torch.finfo(dtype).min)[:, None]

@@ -9,9 +9,10 @@ from torch import Tensor
 
 from colmlm_hf.corpus.documents import check_text
 from colmlm_hf.corpus.encoding import Encoder, Passage
+from colmlm_hf.generation.llama import Llama, attention, is_llama
 from colmlm_hf.generation.prompts import check_length
 from colmlm_hf.modeling.keys import KeyRecipe, distinct_tokens
-from colmlm_hf.modeling.packing import masked_inputs, pack
+from colmlm_hf.modeling.packing import allowed_keys, masked_inputs, pack
 
 # On a CPU, larger batches leave the processor's cache and get slower.
 _CPU_TOKENS, _GPU_TOKENS = 1024, 16384
@@ -30,6 +31,20 @@ def batches(passages: Sequence[Sized], device: torch.device) -> Iterator[list[in
         yield batch
 
 
+def _states_at(model: Any, batch: dict[str, Tensor], places: Tensor) -> Tensor:
+    """Among the flattened rows of `pack`."""
+    if not is_llama(model.model):
+        return model.model(**masked_inputs(batch, model.dtype)).last_hidden_state.flatten(0, 1)[places]
+    llama, ids = Llama(model.model), batch["input_ids"]
+    mask = llama.mask(allowed_keys(batch["reach"]))
+
+    def attend(layer: int, queries: Tensor, *others: Tensor) -> Tensor:
+        keys, values = (states.unflatten(0, ids.shape).transpose(1, 2) for states in others)
+        return attention(queries, keys, values, mask)
+
+    return llama(ids.flatten(), batch["position_ids"].flatten(), attend, places)
+
+
 @torch.no_grad()
 def read_states(
     model: Any, passages: Sequence[Passage], advance: Callable[[int], None] | None = None
@@ -44,11 +59,10 @@ def read_states(
         for indices in batches(passages, model.device):
             chosen = [passages[index] for index in indices]
             batch = {name: tensor.to(model.device) for name, tensor in pack(chosen).items()}
-            states = model.model(**masked_inputs(batch, model.dtype)).last_hidden_state.flatten(0, 1)
-            found = states[batch["keys"]].split([len(passage.keys) for passage in chosen])
-            keys.update(zip(indices, found, strict=True))
-            found = states[batch["late_keys"]].split([len(passage.branches) for passage in chosen])
-            late_keys.update(zip(indices, found, strict=True))
+            states = _states_at(model, batch, torch.cat([batch["keys"], batch["late_keys"]]))
+            found = states.split([len(one.keys) for one in chosen] + [len(one.branches) for one in chosen])
+            keys.update(zip(indices, found[: len(chosen)], strict=True))
+            late_keys.update(zip(indices, found[len(chosen) :], strict=True))
             if advance:
                 advance(len(batch["keys"]))
     finally:
@@ -75,4 +89,4 @@ def question_queries(model: Any, tokenizer: Any, recipe: KeyRecipe, questions: S
     passages = [encoder.question(check_text(question, "A question").strip()) for question in questions]
     for passage in passages:
         check_length(len(passage) - len(encoder.start) - 1, encoder.window - len(encoder.start), "question")
-    return make_queries(model, tokenizer, recipe, read_states(model, passages)[0], questions)
+    return make_queries(model, tokenizer, recipe, model._query_states(passages), questions)

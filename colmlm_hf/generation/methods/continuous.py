@@ -34,6 +34,11 @@ class ContinuousQuery:
         lookups = [lookup_record(best, self._threshold) for best in self._search(states, texts)]
         return [(lookup, self._splice(lookup, text)) for lookup, text in zip(lookups, texts, strict=True)]
 
+    @staticmethod
+    def draft(splice: list[int]) -> list[int]:
+        """What is likely to follow a splice: its value again."""
+        return splice[:-1]
+
     def _splice(self, lookup: Record, context: str) -> list[int]:
         if not lookup.hit:
             return []
