@@ -10,14 +10,14 @@ import random
 import shutil
 import time
 from collections.abc import Callable, Sequence
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from pathlib import Path
 from statistics import mean, median
 from typing import Any
 
 import peers
 import question_sets
-from measuring import hardware
+from measuring import hardware, in_turns
 from question_sets import Probe, QuestionSet, is_right
 
 from colmlm_hf import KnowledgeBase
@@ -125,14 +125,8 @@ class Contest:
     def run(self) -> None:
         systems = {name: self.system(name) for name in self.options.systems}
         figures = {name: self.figures(name, system) for name, system in systems.items()}
-        times: dict[str, list[float]] = {name: [] for name in systems}
-        for probe in random.Random(1).sample(self.stated, _TIMED):
-            for name, system in systems.items():
-                if name in READERS:
-                    peers.shared_reader().cache_clear()
-                began = time.perf_counter()
-                system([probe.question])
-                times[name].append(time.perf_counter() - began)
+        asked = [[probe.question] for probe in random.Random(1).sample(self.stated, _TIMED)]
+        times = in_turns({name: partial(peers.afresh, system) for name, system in systems.items()}, asked)
         for name, own in figures.items():
             rounded = {key: round(value, 3) for key, value in {**own, "seconds": median(times[name])}.items()}
             print(json.dumps({"set": self.data.name, "system": name, **rounded, "hardware": hardware()}), flush=True)

@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import time
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,21 @@ def hardware() -> str:
     name = torch.cuda.get_device_name() if device.type == "cuda" else torch.cpu.get_capabilities().get("cpu_name")
     vectors = torch.backends.cpu.get_cpu_capability()
     return f"{name}, {vectors}, {torch.get_num_threads()} threads, {choose_dtype('auto', device)}"
+
+
+def seconds(work: Callable[..., Any], *arguments: Any) -> float:
+    start = time.perf_counter()
+    work(*arguments)
+    return time.perf_counter() - start
+
+
+def in_turns(systems: Mapping[str, Callable[[Any], Any]], items: Iterable[Any]) -> dict[str, list[float]]:
+    """Each system's seconds for each item. They take turns, so that a machine whose speed drifts slows all alike."""
+    times: dict[str, list[float]] = {name: [] for name in systems}
+    for item in items:
+        for name, system in systems.items():
+            times[name].append(seconds(system, item))
+    return times
 
 
 def run_colmlm(saved: Path, *arguments: Any) -> tuple[list[dict[str, Any]], dict[str, float]]:

@@ -55,8 +55,15 @@ def dense(texts: list[str]) -> Retriever:
 
 @cache
 def shared_reader() -> Any:
-    """It remembers, since two retrievers often find the same passage. Clear its cache before timing it."""
+    """It remembers, since two retrievers often find the same passage."""
     return cache(load_reader())
+
+
+def afresh(system: System, prompts: Sequence[str]) -> None:
+    """For timing: with nothing that the reader remembers."""
+    if shared_reader.cache_info().currsize:
+        shared_reader().cache_clear()
+    system(prompts)
 
 
 def with_reader(retrieve: Retriever) -> System:
@@ -65,16 +72,16 @@ def with_reader(retrieve: Retriever) -> System:
 
 
 @cache
-def _backbone() -> tuple[Any, Any]:
+def backbone(dtype: str = "auto") -> tuple[Any, Any]:
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
-    model = AutoModelForCausalLM.from_pretrained(BACKBONE, dtype=choose_dtype("auto", torch.device("cpu")))
+    model = AutoModelForCausalLM.from_pretrained(BACKBONE, dtype=choose_dtype(dtype, torch.device("cpu")))
     return model, AutoTokenizer.from_pretrained(BACKBONE, padding_side="left", pad_token="<|endoftext|>")
 
 
 def with_backbone(retrieve: Retriever | None, are_questions: bool) -> System:
     """Closed book, or with the four best passages before the prompt."""
-    model, tokenizer = _backbone()
+    model, tokenizer = backbone()
 
     def answer(prompts: Sequence[str]) -> list[str | None]:
         found = retrieve(prompts, 4) if retrieve else [[] for _ in prompts]

@@ -18,6 +18,7 @@ _PUBLIC = {
     "QuestionGenerator": "annotation.questions",
     "SeedAnnotator": "annotation.seed.annotator",
     "SpanAnnotator": "annotation.spans",
+    "load_gguf": "native.model",
     "load_metric": "evaluation.modules",
     "load_starter": "modeling.loading",
 }

@@ -1,9 +1,10 @@
 import io
 import json
+import sys
 from pathlib import Path
 
 import pytest
-from helpers import DOCUMENTS, PROMPTS, make_model, rounded, write_lines
+from helpers import DOCUMENTS, PROMPTS, make_model, rounded, run_python, write_lines
 
 from colmlm_hf import KnowledgeBase
 from colmlm_hf.cli.output import describe_completion
@@ -30,6 +31,30 @@ def test_ask_prints_what_the_api_returns_in_order(workspace, colmlm):
     assert printed[0]["lookups"][0]["metadata"] == {"source": "documents.jsonl"}
     assert printed[0]["lookups"][0]["sentence"] in colmlm("ask", "--kb", "kb", "Who?").out
     assert colmlm("ask", "--kb", "kb", "Who?", "--retrieval-threshold", 2).out.startswith("No answer")
+
+
+def test_ask_with_no_question_answers_each_line_with_one_model(workspace, colmlm, monkeypatch):
+    monkeypatch.setattr("sys.stdin", io.StringIO(f"Who?\n\n{'7' * 600}\nWhen?\n"))
+    run = colmlm("ask", "--kb", "kb", "--json")
+    assert rounded(run.rows) == rounded(workspace.ask(["Who?", "When?"], "kb"))
+    assert run.err.count("error: ") == 1
+
+
+def test_commands_that_need_no_model_import_no_torch(workspace):
+    code = """
+import contextlib, sys
+from colmlm_hf.cli.main import main
+for command in "--help", "ask --help", "kb info", "kb list", "kb delete 1 --no-rekey", "kb compact", "kb info":
+    with contextlib.suppress(SystemExit):
+        main([*command.split(), "--kb", "kb"])
+print({"torch", "transformers"} & set(sys.modules))"""
+    printed = run_python(code).splitlines()
+    assert printed[-1] == "set()" and "Deleted 1 fact." in printed
+
+
+def test_llama_cpp_without_its_extra_names_it(workspace, colmlm, monkeypatch):
+    monkeypatch.setitem(sys.modules, "llama_cpp", None)
+    assert "colmlm-hf[llama]" in colmlm("ask", "Who?", "--kb", "kb", "--engine", "llama.cpp").err
 
 
 def test_generate(workspace, colmlm):

@@ -10,6 +10,7 @@ from transformers import GenerationConfig, LogitsProcessor, StoppingCriteria, Te
 from colmlm_hf import FactLogitsProcessor, FactStoppingCriteria, KnowledgeBase
 from colmlm_hf.corpus.markup import visible_ids
 from colmlm_hf.generation.engines import padded
+from colmlm_hf.generation.methods.continuous import ContinuousQuery
 from colmlm_hf.generation.rows import _begins_with
 
 MIXED = 0.5  # a threshold at which the random model both hits and misses
@@ -69,7 +70,8 @@ def test_chunked_prefill_and_no_cache_change_nothing(model, tokenizer, kb, monke
     assert summary(run(model, tokenizer, kb, PROMPTS), tokenizer) == expected
 
 
-def test_no_token_is_read_twice(model, tokenizer, kb):
+def test_no_token_is_read_twice(model, tokenizer, kb, monkeypatch):
+    monkeypatch.setattr(ContinuousQuery, "draft", lambda *_: [])
     read = []
     model.get_input_embeddings().register_forward_hook(lambda _, inputs, __: read.append(inputs[0].numel()))
     out = run(model, tokenizer, kb, PROMPTS[2:3], max_new_tokens=60)

@@ -1,6 +1,8 @@
 """`colmlm ask` and `colmlm generate`."""
 
-from collections.abc import Callable, Iterable
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from enum import StrEnum
 from typing import Annotated, Any
 
@@ -25,9 +27,10 @@ from colmlm_hf.cli.options import (
     items_of,
     load,
     open_base,
+    refuse,
     threshold_of,
 )
-from colmlm_hf.cli.output import describe_answer, describe_completion, emit, progress_bar
+from colmlm_hf.cli.output import describe_answer, describe_completion, emit, progress_bar, show, working
 from colmlm_hf.errors import CoLMLMError, first_line
 from colmlm_hf.indexing.readers import read_object
 from colmlm_hf.knowledge.records import Record
@@ -38,6 +41,51 @@ class LookupMode(StrEnum):
     auto = "auto"
     force = "force"
     off = "off"
+
+
+class Runner(StrEnum):
+    torch = "torch"
+    llama_cpp = "llama.cpp"
+
+
+RunnerOption = Annotated[
+    Runner | None,
+    typer.Option("--engine", help="torch, unless --model is a GGUF folder. llama.cpp is faster on a CPU."),
+]
+
+
+def _load(model: str | None, engine: Runner | None, device: Device, dtype: Dtype, base: Any) -> tuple[Any, Any]:
+    from colmlm_hf.modeling.saving import is_gguf
+
+    exported = model is not None and is_gguf(model)
+    if engine == Runner.torch and exported:
+        raise CoLMLMError(f"{model} is a GGUF folder, which only llama.cpp runs. Leave --engine out.")
+    if engine != Runner.llama_cpp and not exported:
+        return load(model, device, dtype, base)
+    refuse("to llama.cpp, which runs at 8 bits on the CPU", device=device not in ("auto", "cpu"), dtype=dtype != "auto")
+
+    from colmlm_hf.native.folder import need
+    from colmlm_hf.native.model import converted, load_gguf
+
+    need("llama_cpp")
+    if model and exported:
+        return load_gguf(model)
+    loaded = load(model, "cpu", "float32", base)
+    if base is not None:
+        base._model = None  # so that its memory is freed
+    with working("Converting the model. `colmlm export --gguf` does this once for all"):
+        return converted(*loaded)
+
+
+def _typed_questions() -> Iterator[str]:
+    with suppress(ImportError):
+        import readline  # noqa: F401  (gives `input` a history and line editing)
+    if at_terminal := sys.stdin.isatty():
+        show("Ask a question. Ctrl-D or Ctrl-C leaves.", sys.stderr)
+    with suppress(EOFError, KeyboardInterrupt):
+        while True:
+            if question := input("? " if at_terminal and sys.stdout.isatty() else "").strip():
+                yield question
 
 
 def _emit_all(results: Iterable[Record], total: int, as_json: bool, describe: Callable[[Any], str]) -> None:
@@ -60,7 +108,7 @@ def _decoding_preset(name: str) -> dict[str, Any]:
 
 def ask(
     kb: KbOption,
-    question: Annotated[str | None, typer.Argument(help="What to ask.")] = None,
+    question: Annotated[str | None, typer.Argument(help="What to ask. Leave it out to ask one after another.")] = None,
     input_file: InputOption = None,
     encoding: EncodingOption = None,
     model: ModelOption = None,
@@ -69,17 +117,27 @@ def ask(
     nprobe: NprobeOption = None,
     layer: LayerOption = None,
     batch_size: BatchSizeOption = 64,
+    engine: RunnerOption = None,
     device: DeviceOption = Device.auto,
     dtype: DtypeOption = Dtype.auto,
     as_json: JsonOption = False,
 ) -> None:
     """Answer a question with one fact and its citation, or say that the base has none."""
-    questions = items_of(question, input_file, "question", encoding)
+    typed = question is None and input_file is None and encoding is None
+    questions = [] if typed else items_of(question, input_file, "question", encoding)
     base = open_base(kb, layer, nprobe=nprobe)
     check_preset(base, preset)
     base._check_not_empty()
-    colmlm, _ = load(model, device, dtype, base)
+    colmlm, _ = _load(model, engine, device, dtype, base)
     threshold = threshold_of(retrieval_threshold, preset)
+    if typed:
+        colmlm.ask([], base, threshold)  # a wrong model or threshold ends the command, and a bad question does not
+        for one in _typed_questions():
+            try:
+                emit(colmlm.ask(one, base, threshold), as_json, describe_answer)
+            except CoLMLMError as error:
+                show(f"error: {error}", sys.stderr)
+        return
     batches = (questions[first : first + batch_size] for first in range(0, len(questions), batch_size))
     answers = (answer for batch in batches for answer in colmlm.ask(batch, base, threshold))
     describe = describe_answer if question else lambda result: f"{result.question}\n  {describe_answer(result)}"
@@ -105,6 +163,7 @@ def generate(
     nprobe: NprobeOption = None,
     layer: LayerOption = None,
     batch_size: BatchSizeOption = 64,
+    engine: RunnerOption = None,
     device: DeviceOption = Device.auto,
     dtype: DtypeOption = Dtype.auto,
     as_json: JsonOption = False,
@@ -123,7 +182,7 @@ def generate(
         if base is None:
             raise CoLMLMError("Give a knowledge base with --kb, or generate without one with --lookup off.")
         base._check_not_empty()
-    colmlm, tokenizer = load(model, device, dtype, base)
+    colmlm, tokenizer = _load(model, engine, device, dtype, base)
     if (threshold := threshold_of(retrieval_threshold, preset)) is not None:
         options["retrieval_threshold"] = threshold
 

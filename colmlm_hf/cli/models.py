@@ -19,6 +19,7 @@ def export(
     out: Annotated[Path, typer.Argument(help="A new or empty folder.")],
     model: Annotated[str | None, typer.Option("--model", help="A folder or Hub id. By default the starter.")] = None,
     kb: Annotated[str | None, typer.Option("--kb", help="Export the model that made this base.")] = None,
+    gguf: Annotated[bool, typer.Option("--gguf", help="Write it at 8 bits, for --engine llama.cpp.")] = False,
     as_json: JsonOption = False,
 ) -> None:
     """Write a model folder that transformers loads with trust_remote_code=True, without this package."""
@@ -29,7 +30,12 @@ def export(
     # transformers loads in the saved precision by default, and fp32 is the one that no processor is slow at.
     colmlm, tokenizer = load(model, "cpu", "float32", KnowledgeBase.from_pretrained(kb) if kb else None)
     with working("Saving"):
-        colmlm.save_pretrained(out, tokenizer=tokenizer)
+        if gguf:
+            from colmlm_hf.native.folder import save_gguf
+
+            save_gguf(colmlm, tokenizer, out)
+        else:
+            colmlm.save_pretrained(out, tokenizer=tokenizer)
     emit({"path": str(out), "key_space": colmlm.config.key_space}, as_json, lambda _: f"Wrote the model to {out}.")
 
 

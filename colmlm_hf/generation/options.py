@@ -65,8 +65,8 @@ class Options:
             raise CoLMLMError('lookup="force" has nothing to look up in. Pass a knowledge base.')
         return mode if has_base else "off"
 
-    def refuse_unsupported(self) -> None:
+    def refuse_unsupported(self, where: str = "with lookups", remedy: str = 'set lookup="off"') -> None:
         for name, (feature, harmless) in _UNSUPPORTED.items():
             value = self[name]
             if value is not None and value not in harmless:
-                raise CoLMLMError(f'{feature} ({name}) does not work with lookups. Leave it out, or set lookup="off".')
+                raise CoLMLMError(f"{feature} ({name}) does not work {where}. Leave it out, or {remedy}.")

@@ -30,6 +30,8 @@ def check_model(model: Any) -> Any:
         raise CoLMLMError(
             f"A {type(model).__name__} is not a Co-LMLM. Load one, or convert it with CoLMLMForCausalLM.from_backbone."
         )
+    if getattr(model, "serves_only", False):
+        raise CoLMLMError("A GGUF model cannot make keys. Give the model that it was exported from.")
     if not hasattr(model, "get_base_model"):
         return model
     if model.active_peft_config.is_prompt_learning:

@@ -60,6 +60,9 @@ class LookupMixin(GenerationMixin):
     def _query_states(self, passages: Sequence[Passage]) -> Tensor:
         return read_states(self, passages)[0]
 
+    def _generate_plain(self, options: Options, kwargs: dict[str, Any]) -> Any:
+        return generate_without_lookups(self, super().generate, options, kwargs)
+
     def generate(self, inputs: Tensor | None = None, *args: Any, knowledge_base: Any = None, **kwargs: Any) -> Any:
         """Stock `generate`, with a lookup wherever the model emits `<FACT>`.
 
@@ -84,7 +87,7 @@ class LookupMixin(GenerationMixin):
                     logger.warning("retrieval_threshold has no effect, because lookups are off.")
                 if knowledge_base is not None and options["stop_strings"] and options["tokenizer"] is None:
                     kwargs["tokenizer"] = as_base(knowledge_base).tokenizer
-                return generate_without_lookups(self, super().generate, options, kwargs)
+                return self._generate_plain(options, kwargs)
             options.refuse_unsupported()
             model, base, threshold = prepare(self, knowledge_base, options["retrieval_threshold"])
             stock = partial(GenerationMixin.generate, model)

@@ -11,7 +11,7 @@ from colmlm_hf.hub.download import explain_failure, hub_options, is_hub_id, pin
 from colmlm_hf.modeling.config import CoLMLMConfig
 from colmlm_hf.modeling.remote_code import AUTO_MAP, write_remote_code
 
-ADAPTER_SETTINGS = "colmlm_adapter.json"
+ADAPTER_SETTINGS, GGUF = "colmlm_adapter.json", "model.gguf"
 _FROM_AUTO = ("_from_auto", "adapter_kwargs", "config", "name_or_path", "trust_remote_code")
 
 
@@ -25,6 +25,10 @@ class Origin(NamedTuple):
 
 def is_adapter(folder: str | Path) -> bool:
     return (Path(folder) / ADAPTER_SETTINGS).is_file()
+
+
+def is_gguf(folder: str | Path) -> bool:
+    return (Path(folder) / GGUF).is_file()
 
 
 def saved_model_type(source: str | Path, **where: Any) -> str:
@@ -55,6 +59,8 @@ class CoLMLMPreTrainedModel(PreTrainedModel):
     def from_pretrained(cls, pretrained_model_name_or_path: str | Path, *args: Any, **options: Any) -> Any:
         """Open a Co-LMLM, an adapter folder, or a plain checkpoint that already has the three control tokens."""
         source, where = pretrained_model_name_or_path, hub_options(options)
+        if is_gguf(source):
+            raise CoLMLMError(f"{source} is for llama.cpp, and only generates and answers. Open it with load_gguf.")
         if is_adapter(source):
             given = {name: value for name, value in options.items() if value and name not in _FROM_AUTO}
             if unusable := sorted(given.keys() - {"dtype"}):
