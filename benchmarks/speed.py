@@ -5,6 +5,7 @@ DATA is as for answers.py, and KB the base of its leads that answers.py leaves. 
 
 import argparse
 import json
+import os
 import random
 import subprocess
 import sys
@@ -84,6 +85,7 @@ class Race:
         return speed_indexing.indexing(self.model, self.tokenizer, self.data.documents[: self.options.documents])
 
     def start(self) -> dict[str, Any]:
+        os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # pip compiles what it installs, but not a clone
         command = [sys.executable, "-m", "colmlm_hf.cli"]
         commands = {"import": [sys.executable, "-c", "import transformers, torch"], "help": [*command, "--help"]}
         commands["info"] = [*command, "kb", "info", "--kb", str(self.options.kb)]
@@ -107,7 +109,7 @@ def main() -> None:
     parser.add_argument("--llama-bench", help="the program, as from conda-forge's llama.cpp")
     parser.add_argument("--documents", type=int, default=200, help="to index")
     parser.add_argument("--device", default="cpu", help="of the parts lookup, indexing and compiled")
-    parser.add_argument("--architecture", default="smollm2-360m", help="of the part compiled")
+    parser.add_argument("--architecture", default="SmolLM2-360M", help="of the part compiled")
     options = parser.parse_args()
     if (options.llama_bench or "quantized" in options.parts) and not find_spec("llama_cpp"):
         parser.error("--llama-bench and the part quantized need the extra `llama`.")

@@ -1,4 +1,4 @@
-"""Indexing against the backbone's bare forward pass, which gets its tokens ready made, in full rows, with no LM head."""
+"""Indexing against the backbone's bare forward pass, which gets its tokens in full rows and has no LM head."""
 
 import tempfile
 from collections.abc import Sequence
