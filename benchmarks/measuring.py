@@ -14,12 +14,12 @@ def read_rows(path: Path) -> list[dict[str, Any]]:
     return [json.loads(line) for line in path.read_bytes().splitlines() if line.strip()]
 
 
-def hardware() -> str:
+def hardware(used: str = "auto") -> str:
     import torch
 
     from colmlm_hf.modeling.devices import choose_device, choose_dtype
 
-    device = choose_device("auto")
+    device = choose_device(used)
     name = torch.cuda.get_device_name() if device.type == "cuda" else torch.cpu.get_capabilities().get("cpu_name")
     vectors = torch.backends.cpu.get_cpu_capability()
     return f"{name}, {vectors}, {torch.get_num_threads()} threads, {choose_dtype('auto', device)}"

@@ -27,6 +27,7 @@ from colmlm_hf import KnowledgeBase, load_gguf
 from colmlm_hf.native.folder import save_gguf
 
 PARTS = ("decoding", "lookup", "ask", "quantized", "indexing", "start", "compiled")
+DEVICE_PARTS = ("lookup", "indexing", "compiled")
 _ASKED, _GENERATED, _STARTS = 40, 6, 5
 
 
@@ -41,7 +42,7 @@ class Race:
         """None without the `llama` extra."""
         if not find_spec("llama_cpp"):
             return None
-        save_gguf(*KnowledgeBase.from_pretrained(self.options.kb).load_model(), self.folder)
+        save_gguf(KnowledgeBase.from_pretrained(self.options.kb).load_model()[0], self.tokenizer, self.folder)
         return load_gguf(self.folder)[0]
 
     def decoding(self) -> dict[str, Any]:
@@ -105,18 +106,22 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
     parser.add_argument("kb", type=Path)
-    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS[:-1], help="compiled is for a GPU")
+    parser.add_argument("--parts", nargs="+", choices=PARTS, help="by default all that suit the device")
     parser.add_argument("--llama-bench", help="the program, as from conda-forge's llama.cpp")
     parser.add_argument("--documents", type=int, default=200, help="to index")
-    parser.add_argument("--device", default="cpu", help="of the parts lookup, indexing and compiled")
+    parser.add_argument("--device", default="cpu", help=f"for {DEVICE_PARTS}")
     parser.add_argument("--architecture", default="SmolLM2-360M", help="of the part compiled")
     options = parser.parse_args()
+    on_cpu = [part for part in PARTS[:-1] if part != "quantized" or find_spec("llama_cpp")]
+    options.parts = options.parts or (on_cpu if options.device == "cpu" else DEVICE_PARTS)
+    if options.device != "cpu" and not set(options.parts) <= set(DEVICE_PARTS):
+        parser.error(f"The peers of the other parts run on the CPU. With --device, choose among {DEVICE_PARTS}.")
     if (options.llama_bench or "quantized" in options.parts) and not find_spec("llama_cpp"):
         parser.error("--llama-bench and the part quantized need the extra `llama`.")
     with tempfile.TemporaryDirectory() as folder, torch.no_grad():
         race = Race(options, Path(folder))
         for part in options.parts:
-            row = json.dumps({"part": part, **getattr(race, part)(), "hardware": hardware()})
+            row = json.dumps({"part": part, **getattr(race, part)(), "hardware": hardware(options.device)})
             print(json.dumps(json.loads(row, parse_float=lambda text: round(float(text), 3))), flush=True)
 
 

@@ -4,6 +4,7 @@ import json
 import random
 import subprocess
 import tempfile
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from functools import partial
@@ -14,7 +15,7 @@ from typing import Any
 import peers
 import torch
 from measuring import in_turns, seconds
-from transformers import CompileConfig
+from transformers import AutoModelForCausalLM, CompileConfig
 
 from colmlm_hf import CoLMLMForCausalLM, FactLogitsProcessor, FactStoppingCriteria, KnowledgeBase
 from colmlm_hf.corpus.documents import Document
@@ -90,7 +91,11 @@ def decoding(
     prompts, lookups = list(found)[:BATCH], list(found.values())[:BATCH]
 
     dtype, plain = stock(prompts[:1])
-    systems = {"ours": ours, "stock": plain, "restarting": partial(restarting, model, tokenizer, base)}
+    systems: dict[str, Callable[[Any], Any]] = {
+        "ours": ours,
+        "stock": plain,
+        "restarting": partial(restarting, model, tokenizer, base),
+    }
     benched, native_lookups = [], []
     if native is not None:
         systems["llama.cpp"] = lambda one: native_lookups.extend(
@@ -109,39 +114,46 @@ def decoding(
         single |= {f"{one}_over_{other}": speed[one] / speed[other]} if {one, other} <= speed.keys() else {}
 
     dtype, plain = stock(prompts)
-    speed = {name: BATCH * TOKENS / own for name, (own,) in in_turns({"ours": ours, "stock": plain}, [prompts]).items()}
+    times = in_turns({"ours": ours, "stock": plain}, [prompts] * 2)
+    speed = {name: len(prompts) * TOKENS / mean(own) for name, own in times.items()}
     batched = {"stock_dtype": dtype, **_lookups(lookups), "tokens_a_second": speed}
-    return {"batch_1": single, f"batch_{BATCH}": batched | {"ours_over_stock": speed["ours"] / speed["stock"]}}
+    return {"batch_1": single, f"batch_{len(prompts)}": batched | {"ours_over_stock": speed["ours"] / speed["stock"]}}
 
 
 def long_lookup(model: Any, tokenizer: Any, base: Any, text: str, starts: list[str]) -> dict[str, Any]:
-    """A hit's query, search and splice, against a step of our own. The splice gives the next token, as a step does."""
+    """A hit's query, search, and splice with its draft, against plain steps of ours and of the backbone."""
     method, fact = method_of(*prepare(model, base, -1)), model.config.fact_token_id
-    context, steps, lookups = text_ids(tokenizer, text)[:CONTEXT], [], []
+    context, times = text_ids(tokenizer, text)[:CONTEXT], defaultdict(list)
+    plain = peers.backbone()[0].to(model.device)
+    cache = plain.model(torch.tensor([context], device=model.device), use_cache=True).cache
     with closing(model._engine(1)) as engine:
+
+        def read(stream: list[int], count: int = 1) -> None:
+            engine.outcomes({0: stream}, {0: count})[0][0].cpu()
 
         def look_up(stream: list[int]) -> None:
             (state,) = engine.outcomes({0: [*stream, fact]}, {0: 1}, asking=[0])[0]
             [(_, splice)] = method.retrieve(state[None], [stream])
-            engine.outcomes({0: [*stream, fact, *splice]}, {0: 1})[0][0].cpu()
+            read([*stream, fact, *splice, *method.draft(splice)], len(splice))
+
+        def stock_step(stream: list[int]) -> None:
+            plain(torch.tensor([stream[-1:]], device=model.device), cache=cache).logits.cpu()
 
         for start in random.Random(0).sample(starts, _SITES):
             stream = context + text_ids(tokenizer, f"\n{start}")
-            engine.outcomes({0: stream[:-1]}, {0: 1})[0][0].cpu()
-            steps.append(seconds(lambda ids: engine.outcomes({0: ids}, {0: 1})[0][0].cpu(), stream))
-            lookups.append(seconds(look_up, stream))
+            read(stream[:-1])
+            for name, work in {"step": read, "lookup": look_up, "stock_step": stock_step}.items():
+                times[name].append(seconds(work, stream))
             engine.roll_back(0, engine._lengths[0] - len(context))
-    return {
-        "step_ms": 1000 * median(steps),
-        "lookup_ms": 1000 * median(lookups),
-        "steps": median(lookups) / median(steps),
-    }
+    ms = {name: 1000 * median(own) for name, own in times.items()}
+    return {"ms": ms, "in_our_steps": ms["lookup"] / ms["step"], "in_stock_steps": ms["lookup"] / ms["stock_step"]}
 
 
 def compiled(tokenizer: Any, architecture: str, device: str, documents: Sequence[Document]) -> dict[str, Any]:
     """A preset with random weights, which is made to look up before every 32nd token."""
     model, tokenizer = CoLMLMForCausalLM.from_architecture(architecture, tokenizer)
     model.eval().to(device, choose_dtype("auto", torch.device(device)))
+    plain = AutoModelForCausalLM.from_config(model.config.text_config).eval().to(device, model.dtype)
     prompts, fact = ["The bridge over the old harbour was opened in"], model.config.fact_token_id
 
     def regularly(ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
@@ -155,7 +167,7 @@ def compiled(tokenizer: Any, architecture: str, device: str, documents: Sequence
         systems = {
             "compiled": partial(generate, model, tokenizer, **options, compile_config=CompileConfig()),
             "ours": partial(generate, model, tokenizer, **options),
-            "stock": partial(generate, model, tokenizer),
+            "stock": partial(generate, plain, tokenizer),
         }
         speed = {name: TOKENS / median(own[2:]) for name, own in in_turns(systems, [prompts] * 5).items()}
     stream, queries = text_ids(tokenizer, prompts[0]), []

@@ -34,10 +34,12 @@ def test_ask_prints_what_the_api_returns_in_order(workspace, colmlm):
 
 
 def test_ask_with_no_question_answers_each_line_with_one_model(workspace, colmlm, monkeypatch):
-    monkeypatch.setattr("sys.stdin", io.StringIO(f"Who?\n\n{'7' * 600}\nWhen?\n"))
+    monkeypatch.setattr(
+        "sys.stdin", io.TextIOWrapper(io.BytesIO(b"Who?\n\ncaf\xe9?\n" + b"7" * 600 + b"\nWhen?\n"), "utf-8")
+    )
     run = colmlm("ask", "--kb", "kb", "--json")
-    assert rounded(run.rows) == rounded(workspace.ask(["Who?", "When?"], "kb"))
-    assert run.err.count("error: ") == 1
+    assert rounded(run._replace(status=0).rows) == rounded(workspace.ask(["Who?", "When?"], "kb"))
+    assert (run.err.count("error: "), run.status) == (2, 1)
 
 
 def test_commands_that_need_no_model_import_no_torch(workspace):
@@ -184,7 +186,7 @@ def test_env_names_the_active_faiss(colmlm):
         ("index documents.jsonl --kb kb --preset paper", "not the paper's"),
         ("index clash.jsonl --kb kb", "already belongs to a document from another source (documents.jsonl)"),
         ("ask --kb absent Who?", "There is no knowledge base at absent"),
-        ("ask --kb kb", "either a question or --input"),
+        ("ask --kb kb Who? --input documents.jsonl", "either a question or --input"),
         ("ask --kb kb --input textless.jsonl", 'line 1: no "question"'),
         ("ask --kb kb --model other Who?", "made by another model"),
         ("generate Hi", "--kb"),

@@ -56,6 +56,7 @@ def test_a_shared_out_product_is_the_product(monkeypatch, tokens, rows):
 
 
 def test_hooks_adapters_and_biases_keep_transformers_own_pass(model, tokenizer, kb):
+    model(torch.tensor([[1]]), output_hidden_states=True)
     assert not torch_engine(model, 1).pads
     expected, calls = summary(run(model, tokenizer, kb, PROMPTS), tokenizer), []
     hook = model.model.layers[1].mlp.register_forward_hook(lambda *_: calls.append(1))
@@ -90,13 +91,16 @@ def test_a_stream_may_end_in_fact(model, tokenizer, kb, prompt):
     assert run(model, tokenizer, kb, [prompt]).stop_reasons == ["criteria"]
 
 
-def test_compiled_decoding_is_the_same_and_compiles_once_for_each_width(model, tokenizer, kb):
+def test_compiled_decoding_is_the_same_and_compiles_once_for_each_width(model, tokenizer, kb, monkeypatch):
     torch.compiler.reset()
     expected = summary(run(model, tokenizer, kb, PROMPTS), tokenizer)
-    with torch._dynamo.config.patch(recompile_limit=len(compiled._WIDTHS), fail_on_recompile_limit_hit=True):
-        for _ in range(2):
-            assert summary(run(model, tokenizer, kb, PROMPTS, compile_config=TRACED), tokenizer) == expected
+    monkeypatch.setattr(compiled, "_MOST_GRAPHS", len(compiled._WIDTHS))  # a further one would be an error
+    for _ in range(2):
+        assert summary(run(model, tokenizer, kb, PROMPTS, compile_config=TRACED), tokenizer) == expected
     model.model.norm.register_forward_hook(lambda *_: None)
+    assert (
+        summary(run(model, tokenizer, kb, PROMPTS, compile_config=TRACED, disable_compile=True), tokenizer) == expected
+    )
     with pytest.raises(CoLMLMError, match="compile_config needs a Llama"):
         run(model, tokenizer, kb, PROMPTS, compile_config=TRACED)
 

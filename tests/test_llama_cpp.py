@@ -5,7 +5,7 @@ import torch
 from helpers import DOCUMENTS, PROMPTS, make_model, with_random_ranker
 from test_generation import run, summary
 
-from colmlm_hf import CoLMLMForCausalLM, KnowledgeBase, load_gguf
+from colmlm_hf import CoLMLMForCausalLM, FactLogitsProcessor, KnowledgeBase, load_gguf
 from colmlm_hf.errors import CoLMLMError
 from colmlm_hf.native import engine
 from colmlm_hf.native.folder import save_gguf
@@ -66,6 +66,10 @@ def test_what_it_cannot_do_is_refused(tmp_path):
         (lambda: run(native, tokenizer, None, ["Hi"], num_beams=2), "does not work on llama.cpp"),
         (lambda: run(native, tokenizer, kb, ["Hi"] * 257), "up to 256 rows"),
         (lambda: CoLMLMForCausalLM.from_pretrained(tmp_path / "gguf"), "load_gguf"),
+        (
+            lambda: run(native, tokenizer, None, ["Hi"], logits_processor=[FactLogitsProcessor(native.config)]),
+            "of your own",
+        ),
         (lambda: load_gguf(tmp_path), "export --gguf"),
         (lambda: save_gguf(*make_model(attention_bias=True), tmp_path / "biased"), "no biases"),
     ]:

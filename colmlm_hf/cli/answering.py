@@ -1,7 +1,7 @@
 """`colmlm ask` and `colmlm generate`."""
 
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from enum import StrEnum
 from typing import Annotated, Any
@@ -77,7 +77,10 @@ def _load(model: str | None, engine: Runner | None, device: Device, dtype: Dtype
         return converted(*loaded)
 
 
-def _typed_questions() -> Iterator[str]:
+def _answer_typed(answer: Callable[[str], None]) -> None:
+    failed = False
+    if hasattr(sys.stdin, "reconfigure"):
+        sys.stdin.reconfigure(errors="surrogateescape")  # so that one line is refused, and not all
     with suppress(ImportError):
         import readline  # noqa: F401  (gives `input` a history and line editing)
     if at_terminal := sys.stdin.isatty():
@@ -85,7 +88,12 @@ def _typed_questions() -> Iterator[str]:
     with suppress(EOFError, KeyboardInterrupt):
         while True:
             if question := input("? " if at_terminal and sys.stdout.isatty() else "").strip():
-                yield question
+                try:
+                    answer(question)
+                except CoLMLMError as error:
+                    show(f"error: {error}", sys.stderr)
+                    failed = True
+    raise typer.Exit(int(failed and not at_terminal))
 
 
 def _emit_all(results: Iterable[Record], total: int, as_json: bool, describe: Callable[[Any], str]) -> None:
@@ -132,12 +140,7 @@ def ask(
     threshold = threshold_of(retrieval_threshold, preset)
     if typed:
         colmlm.ask([], base, threshold)  # a wrong model or threshold ends the command, and a bad question does not
-        for one in _typed_questions():
-            try:
-                emit(colmlm.ask(one, base, threshold), as_json, describe_answer)
-            except CoLMLMError as error:
-                show(f"error: {error}", sys.stderr)
-        return
+        return _answer_typed(lambda one: emit(colmlm.ask(one, base, threshold), as_json, describe_answer))
     batches = (questions[first : first + batch_size] for first in range(0, len(questions), batch_size))
     answers = (answer for batch in batches for answer in colmlm.ask(batch, base, threshold))
     describe = describe_answer if question else lambda result: f"{result.question}\n  {describe_answer(result)}"

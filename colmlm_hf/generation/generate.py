@@ -50,12 +50,17 @@ def _report_full(rows: list[Row]) -> None:
         )
 
 
+def caller_looks_up(options: Options) -> bool:
+    """Whether the caller's own processor governs the control tokens."""
+    names = (type(processor).__name__ for processor in options["logits_processor"] or [])
+    return FactLogitsProcessor.__name__ in names and options["lookup"] != "off"
+
+
 def generate_without_lookups(model: Any, stock: Callable[..., Any], options: Options, kwargs: dict[str, Any]) -> Any:
-    """The backbone's own decoding with the control tokens banned, unless the caller's own processor governs them."""
+    """The backbone's own decoding with the control tokens banned, unless the caller looks up."""
     config, prompt = model.config, options["input_ids"]
     processors = LogitsProcessorList(options["logits_processor"] or [])
-    own = any(type(processor).__name__ == FactLogitsProcessor.__name__ for processor in processors)
-    if not own or options["lookup"] == "off":
+    if not caller_looks_up(options):
         processors.append(FactLogitsProcessor(config, lookups=False))
     kwargs = {**kwargs, "logits_processor": processors}
     if prompt is None or any(options[name] is not None for name in ("cache", "past_key_values", "position_ids")):
@@ -125,7 +130,8 @@ def generate_with_lookups(
             streamer.put(prompt.cpu())
             if hasattr(streamer, "_watch"):  # the page's, which shows the lookups as they happen
                 streamer._watch(rows)
-        with closing(model._engine(len(rows), options["compile_config"])) as engine:
+        compiling = None if options["disable_compile"] else options["compile_config"]
+        with closing(model._engine(len(rows), compiling)) as engine:
             loop = DecodingLoop(rows, engine, method, guard, logits_processor, generation_config)
             sequences = torch.cat([prompt, loop.run(input_ids, stopping_criteria, pad, eos, streamer)], 1)
         if streamer is not None:

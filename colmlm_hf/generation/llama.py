@@ -14,11 +14,14 @@ from torch.nn.functional import linear, rms_norm, scaled_dot_product_attention, 
 
 Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]  # a layer's queries, keys and values [tokens, heads, size]
 _PARTS = {"LlamaAttention", "LlamaDecoderLayer", "LlamaMLP", "LlamaRMSNorm", "ModuleList", "SiLU", "SiLUActivation"}
+_CAPTURING = "transformers.utils.output_capturing"
 _FEW_TOKENS = 32
 
 
 def _is_untouched(module: nn.Module) -> bool:
-    return not (module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module))
+    # transformers leaves its own hooks behind after a call that returned hidden states.
+    hooks = (getattr(hook, "__module__", None) != _CAPTURING for hook in module._forward_hooks.values())
+    return not (any(hooks) or module._forward_pre_hooks or "forward" in vars(module))
 
 
 def is_plain(module: nn.Module) -> bool:
@@ -39,8 +42,9 @@ def is_llama(backbone: Any) -> bool:
 
 @cache
 def _leaves_threads_idle() -> bool:
-    """On other makers' processors, MKL multiplies a few rows on one thread. It does share out a batch of products."""
-    return torch.backends.mkl.is_available() and "Intel" not in torch.cpu.get_capabilities().get("cpu_name", "")
+    """On AMD's processors, MKL multiplies a few rows on one thread. It does share out a batch of products."""
+    processor: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()  # remote code may meet an older torch
+    return torch.backends.mkl.is_available() and "AMD" in processor.get("cpu_name", "")
 
 
 def product(inputs: Tensor, weight: Tensor) -> Tensor:

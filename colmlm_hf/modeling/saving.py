@@ -11,7 +11,8 @@ from colmlm_hf.hub.download import explain_failure, hub_options, is_hub_id, pin
 from colmlm_hf.modeling.config import CoLMLMConfig
 from colmlm_hf.modeling.remote_code import AUTO_MAP, write_remote_code
 
-ADAPTER_SETTINGS, GGUF = "colmlm_adapter.json", "model.gguf"
+ADAPTER_SETTINGS = "colmlm_adapter.json"
+GGUF, GGUF_PARTS = "model.gguf", "lookups.safetensors"
 _FROM_AUTO = ("_from_auto", "adapter_kwargs", "config", "name_or_path", "trust_remote_code")
 
 
@@ -28,7 +29,7 @@ def is_adapter(folder: str | Path) -> bool:
 
 
 def is_gguf(folder: str | Path) -> bool:
-    return (Path(folder) / GGUF).is_file()
+    return all((Path(folder) / name).is_file() for name in (GGUF, GGUF_PARTS))
 
 
 def saved_model_type(source: str | Path, **where: Any) -> str:

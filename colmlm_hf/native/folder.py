@@ -12,9 +12,9 @@ from torch import Tensor
 
 from colmlm_hf.errors import CoLMLMError
 from colmlm_hf.generation.llama import is_llama
-from colmlm_hf.modeling.saving import GGUF
+from colmlm_hf.modeling.saving import GGUF, GGUF_PARTS
 
-PARTS, EMBEDDINGS = "lookups.safetensors", "token_embd.weight"
+EMBEDDINGS = "token_embd.weight"
 _NAMES = {
     "input_layernorm": "attn_norm",
     "self_attn.q_proj": "attn_q",
@@ -85,7 +85,7 @@ def save_gguf(model: Any, tokenizer: Any, folder: Path, quantized: bool = True) 
     writer.close()
 
     parts = {name: table for name, table in model.state_dict().items() if name.startswith(("pooling.", "ranker."))}
-    save_file({name: table.float().contiguous() for name, table in parts.items()}, folder / PARTS)
-    shutil.copymode(folder / GGUF, folder / PARTS)
+    save_file({name: table.float().contiguous() for name, table in parts.items()}, folder / GGUF_PARTS)
+    shutil.copymode(folder / GGUF, folder / GGUF_PARTS)
     for part in (model.generation_config, tokenizer, model.config):
         part.save_pretrained(folder)

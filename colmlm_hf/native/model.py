@@ -15,7 +15,7 @@ from transformers import GenerationConfig, GenerationMixin, LogitsProcessorList,
 from colmlm_hf.corpus.encoding import Passage
 from colmlm_hf.errors import CoLMLMError
 from colmlm_hf.generation.engines.base import Engine
-from colmlm_hf.generation.generate import generate_with_lookups
+from colmlm_hf.generation.generate import caller_looks_up, generate_with_lookups
 from colmlm_hf.generation.logits_processor import FactLogitsProcessor
 from colmlm_hf.generation.methods.continuous import ContinuousQuery
 from colmlm_hf.generation.options import Options
@@ -25,14 +25,14 @@ from colmlm_hf.modeling.conversion import load_tokenizer
 from colmlm_hf.modeling.keys import KeyRecipe, Pooling
 from colmlm_hf.modeling.lookups import LookupMixin
 from colmlm_hf.modeling.ranker import Ranker
-from colmlm_hf.modeling.saving import GGUF, is_gguf
+from colmlm_hf.modeling.saving import GGUF, GGUF_PARTS, is_gguf
 from colmlm_hf.native.engine import LlamaCppEngine, Weights
-from colmlm_hf.native.folder import EMBEDDINGS, PARTS, need, save_gguf
+from colmlm_hf.native.folder import EMBEDDINGS, need, save_gguf
 
 _QUESTIONS_AT_ONCE = 8  # each token attends to, and masks, those of all other rows
 
 
-class LlamaCppModel(PreTrainedModel, LookupMixin):
+class LlamaCppModel(PreTrainedModel, LookupMixin, GenerationMixin):
     """Has `generate`, `ask` and `lookup`. Of the weights, torch holds the input embeddings alone, for pooling."""
 
     config_class = CoLMLMConfig
@@ -47,7 +47,7 @@ class LlamaCppModel(PreTrainedModel, LookupMixin):
         self.embed_tokens = nn.Embedding.from_pretrained(torch.tensor(gguf.dequantize(table.data, table.tensor_type)))
         self.pooling = Pooling(*self.embed_tokens.weight.shape) if recipe.pooled_weight else None
         self.ranker = Ranker() if recipe.reranked else None
-        self.load_state_dict({**load_file(folder / PARTS), "embed_tokens.weight": self.embed_tokens.weight})
+        self.load_state_dict({**load_file(folder / GGUF_PARTS), "embed_tokens.weight": self.embed_tokens.weight})
 
     def forward(self, input_ids: Any = None, attention_mask: Any = None, **kwargs: Any) -> NoReturn:
         raise CoLMLMError("A GGUF model only generates and answers. Load the model that it was exported from.")
@@ -71,6 +71,8 @@ class LlamaCppModel(PreTrainedModel, LookupMixin):
     def _generate_plain(self, options: Options, kwargs: dict[str, Any]) -> Any:
         """Stock decoding needs a forward pass, so this too runs in our loop, where no lookup can find a fact."""
         options.refuse_unsupported("on llama.cpp", "use the torch engine")
+        if caller_looks_up(options):
+            raise CoLMLMError("A FactLogitsProcessor of your own does not work on llama.cpp. Pass knowledge_base.")
         banned = LogitsProcessorList([*(options["logits_processor"] or []), FactLogitsProcessor(self.config, False)])
         method = ContinuousQuery(self.config, self._tokenizer, lambda states, _: [[] for _ in states], threshold=1)
         options = Options(self, {**kwargs, "lookup": "off", "logits_processor": banned})
@@ -81,7 +83,9 @@ def load_gguf(folder: str | Path) -> tuple[LlamaCppModel, Any]:
     """What `colmlm export --gguf` wrote, and its tokenizer. It generates and answers on the CPU, with llama.cpp."""
     folder = Path(folder).expanduser()
     if not is_gguf(folder):
-        raise CoLMLMError(f"{folder} is not a folder with a {GGUF}. Write one with `colmlm export --gguf`.")
+        raise CoLMLMError(
+            f"{folder} is not a folder with {GGUF} and {GGUF_PARTS}. Write one with `colmlm export --gguf`."
+        )
     with explain_failure("model", folder):
         model = LlamaCppModel(folder).eval()
     return model, model._tokenizer

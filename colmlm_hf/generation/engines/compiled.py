@@ -12,8 +12,8 @@ from colmlm_hf.generation.engines.cache import RowCache
 from colmlm_hf.generation.engines.flat import FlatEngine
 from colmlm_hf.generation.llama import Llama, attention, is_llama
 
-_WIDTHS = (1, 16)  # a step, and a splice with its draft; anything longer is not compiled
-_LEAST_CAPACITY = 512
+_WIDTHS = (1, 32)  # a step, and a splice with its draft; anything longer is not compiled
+_LEAST_CAPACITY, _MOST_GRAPHS = 512, 64
 _idle: WeakKeyDictionary[Any, dict[tuple[Any, ...], RowCache]] = WeakKeyDictionary()  # each model's last cache
 
 
@@ -65,6 +65,7 @@ class CompiledEngine(FlatEngine):
             table[row][1 : 1 + len(piece)] = piece
         both = torch.tensor(table, device=self._model.device)
         torch.compiler.cudagraph_mark_step_begin()
-        states = self._step(self._llama, buffers, both[:, 1:].contiguous(), both[:, 0].contiguous())
+        with torch._dynamo.config.patch(recompile_limit=_MOST_GRAPHS):
+            states = self._step(self._llama, buffers, both[:, 1:].contiguous(), both[:, 0].contiguous())
         states = states.clone()  # a graph writes to the same memory each time
         return [states[row, : len(piece)] for row, piece in zip(rows, pieces, strict=True)]
