@@ -47,7 +47,7 @@ def test_rows_move_and_roll_back_alone(engine, moves):
                 torch.testing.assert_close(torch.stack(found), expected, atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize(("tokens", "rows"), [(1, 7), (5, 8), (5, 2), (40, 8)])
+@pytest.mark.parametrize(("tokens", "rows"), [(1, 7), (5, 8), (5, 2), (40, 9), (200, 8)])
 def test_a_shared_out_product_is_the_product(monkeypatch, tokens, rows):
     monkeypatch.setattr(llama, "_leaves_threads_idle", lambda: True)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 4)

@@ -15,7 +15,7 @@ from torch.nn.functional import linear, rms_norm, scaled_dot_product_attention, 
 Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]  # a layer's queries, keys and values [tokens, heads, size]
 _PARTS = {"LlamaAttention", "LlamaDecoderLayer", "LlamaMLP", "LlamaRMSNorm", "ModuleList", "SiLU", "SiLUActivation"}
 _CAPTURING = "transformers.utils.output_capturing"
-_FEW_TOKENS = 32
+_FEW_TOKENS, _VERY_FEW_TOKENS = 128, 5
 
 
 def _is_untouched(module: nn.Module) -> bool:
@@ -52,11 +52,15 @@ def product(inputs: Tensor, weight: Tensor) -> Tensor:
     if torch.compiler.is_compiling() or not inputs.is_cpu or inputs.dtype != torch.float32:
         return linear(inputs, weight)
     parts = torch.get_num_threads()
-    if len(inputs) > _FEW_TOKENS or len(weight) < parts or not _leaves_threads_idle():
+    (tokens, _), (outputs, width) = inputs.shape, weight.shape
+    if tokens > _FEW_TOKENS or outputs < parts or not _leaves_threads_idle():
         return linear(inputs, weight)
-    if rest := len(weight) % parts:
+    if rest := outputs % parts:
         return torch.cat([product(inputs, weight[:-rest]), linear(inputs, weight[-rest:])], 1)
-    return torch.bmm(weight.unflatten(0, (parts, -1)), inputs.contiguous().T.expand(parts, -1, -1)).flatten(0, 1).T
+    shares, inputs = weight.reshape(parts, -1, width), inputs.contiguous().expand(parts, -1, -1)
+    if tokens <= _VERY_FEW_TOKENS:  # then it is faster this way round
+        return torch.bmm(shares, inputs.mT).view(outputs, tokens).T
+    return torch.bmm(inputs, shares.mT).transpose(0, 1).reshape(tokens, outputs)
 
 
 def attention(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None) -> Tensor:
