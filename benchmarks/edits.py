@@ -6,8 +6,8 @@ fact of the same shape: a year for a year, a name for a name.
 
 import argparse
 import json
+import logging
 import random
-import re
 import shutil
 import tempfile
 from pathlib import Path
@@ -17,12 +17,9 @@ from question_sets import is_right, leads
 
 from colmlm_hf import KnowledgeBase
 from colmlm_hf.generation.completion import complete
+from colmlm_hf.training.starter_data.prompts import shape_of
 
 EDITS, _NEW_TOKENS = 200, 16
-
-
-def shape(value: str) -> str:
-    return re.sub(r"\b[a-z]+", "a", re.sub(r"[A-Z]\w*", "A", re.sub(r"\d", "0", value)))
 
 
 def main() -> None:
@@ -30,6 +27,7 @@ def main() -> None:
     parser.add_argument("data", type=Path)
     parser.add_argument("kb", type=Path)
     options, rng = parser.parse_args(), random.Random(0)
+    logging.disable()  # or most edits would warn that the old value stands elsewhere too
     with tempfile.TemporaryDirectory() as folder:
         base = KnowledgeBase.from_pretrained(shutil.copytree(options.kb, Path(folder, "kb")))
         model, tokenizer = base.load_model()
@@ -42,7 +40,7 @@ def main() -> None:
             if cited and cited.fact_id not in edits and is_right(result.text, probe.answers):
                 others = [one.value for one in facts if one.document_id != cited.document_id]
                 others = [value for value in others if not is_right(value, probe.answers)]
-                alike = [value for value in others if shape(value) == shape(cited.value)]
+                alike = [value for value in others if shape_of(value) == shape_of(cited.value)]
                 edits[cited.fact_id] = probe, rng.choice(alike or others)
             if len(edits) == EDITS:
                 break

@@ -54,7 +54,7 @@ def varied(document: Document, rng: random.Random) -> Document:
     return replace(document, facts=facts, metadata={UNANSWERABLE: [vary(one) for one in document.unanswerable]})
 
 
-def _shape(value: str) -> str:
+def shape_of(value: str) -> str:
     return re.sub(r"[a-z]+", "a", re.sub(r"[A-Z]\w*", "A", re.sub(r"\d", "0", value)))
 
 
@@ -68,7 +68,7 @@ def replies(documents: Sequence[Document], rng: random.Random) -> Iterator[Docum
     for document in documents:
         for fact in document.facts or ():
             value = document.text[fact.start : fact.end]
-            by_shape[_shape(value)].append(value)
+            by_shape[shape_of(value)].append(value)
     for document in documents:
         asked = [fact for fact in document.facts or () if fact.question]
         starts = [fact for fact in asked if start_of(fact.question or "")]
@@ -78,7 +78,7 @@ def replies(documents: Sequence[Document], rng: random.Random) -> Iterator[Docum
             question, value = fact.question or "", document.text[fact.start : fact.end]
             start = start_of(question) if chosen is starts or question.endswith(START) else None
             text += f"{start or question + rng.choice(_ANSWER_LINES)} "
-            value = rng.choice(by_shape[_shape(value)]) if rng.random() < 0.4 else value
+            value = rng.choice(by_shape[shape_of(value)]) if rng.random() < 0.4 else value
             unused = rng.choice(by_shape["00"] or [None]) if value.istitle() and rng.random() < 0.05 else None
             facts.append(Fact(len(text), len(text) + len(value), answer=unused))
             text += f"{value}.{' ' if start else chr(10)}"
