@@ -30,6 +30,7 @@ from colmlm_hf.resources import STARTER
 OURS = ("starter", "paper-keys")
 READERS, GENERATORS = ("bm25-reader", "dense-reader"), ("closed-book", "bm25-backbone")
 _TIMED, _NEW_TOKENS = 8, 16
+_OTHER_THRESHOLDS = (0.1, 0.2, 0.6)  # to show what the choice costs, not to make it
 
 
 class Contest:
@@ -91,13 +92,21 @@ class Contest:
         )
         questions = [probe.question for probe in self.stated]
         nearest = base._search(question_queries(model, tokenizer, recipe_of(base), questions), 1)
-        unbarred = [result.answer for result in model.ask(questions, base, retrieval_threshold=-1)]
-        return {
+        found, unstated = (
+            [result.lookups[0] for result in model.ask(own, base, retrieval_threshold=-1)]
+            for own in (questions, [probe.question for probe in self.data.probes if not probe.answers])
+        )
+        figures = {
             "facts": len(base),
             "some_span_is_right": covered,
             "nearest_key_is_right": share_right([best.value for (best,) in nearest], self.stated),
-            "right_without_threshold": share_right(unbarred, self.stated),
+            "right_without_threshold": share_right([one.value for one in found], self.stated),
         }
+        for bar in _OTHER_THRESHOLDS if unstated else ():
+            answers = [one.value if one.score >= bar else None for one in found]
+            figures[f"right_at_{bar}"] = share_right(answers, self.stated)
+            figures[f"no_answer_if_unstated_at_{bar}"] = mean(one.score < bar for one in unstated)
+        return figures
 
     def figures(self, name: str, system: peers.System) -> dict[str, Any]:
         sample = random.Random(0).sample(self.stated, min(self.options.generated, len(self.stated)))

@@ -62,6 +62,25 @@ def test_a_fact_that_changes_during_a_lookup_is_not_cited(ranked, monkeypatch):
     assert {fact.fact_id for fact in kb.search("Who?", 8)} == {2, 3, 4, 6, 7, 8}
 
 
+def test_a_ranker_of_fewer_features_ignores_the_others(ranked):
+    model, _, kb = ranked
+    tables = model.ranker.state_dict()
+    tables["word_in"][:, -4:-1] = 0
+    expected = kb.search("Who designed it?", 8)
+    earlier = torch.cat([tables["word_in"][:, :-4], tables["word_in"][:, -1:]], 1)
+    tables["word_in"].fill_(1)
+    model.ranker.load_state_dict({**tables, "word_in": earlier})
+    assert kb.search("Who designed it?", 8) == expected
+
+
+def test_a_word_that_the_sentence_lacks_is_told_apart_if_the_document_has_it():
+    text = "The pump weighs 40 kg. " + "So. " * 100 + "Its warranty is short."
+    around = Surroundings.of("", text, (16, 21), (0, 22))
+    words = match(*make_model(recipe="starter"), "pump warranties price", True, [around], torch.zeros(1, 2)).words
+    present, _, near = words[0, :, -3:].T.tolist()
+    assert present == [1, 1, 0] and near[0] > near[1] > near[2] == 0
+
+
 def test_the_ranker_is_saved_with_the_model_and_works_in_bf16(tmp_path, ranked):
     model, _, kb = ranked
     model.save_pretrained(tmp_path / "saved")
@@ -72,7 +91,7 @@ def test_the_ranker_is_saved_with_the_model_and_works_in_bf16(tmp_path, ranked):
 
 @pytest.mark.parametrize("query", ["", "?!", "日本語", "word " * 100])
 def test_any_query_matches_any_surroundings(query):
-    facts = [Surroundings("", "", "", "", "%", ""), Surroundings(*["many words " * 50] * 6)]
+    facts = [Surroundings("", "", "", "", "%", "", "", ""), Surroundings(*["many words " * 50] * 8)]
     matches = match(*make_model(recipe="starter"), query, True, facts, torch.zeros(2, 2))
     assert matches.words.shape[::2] == (2, WORD_FEATURES) and matches.facts.shape == (2, FACT_FEATURES)
     assert all(part.isfinite().all() for part in matches)

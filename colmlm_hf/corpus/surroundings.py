@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from colmlm_hf.corpus.outline import Outline
 
-_EARLIER_CHARACTERS, _HEADING_REACH = 300, 20_000
+_EARLIER_CHARACTERS, _WIDE_CHARACTERS, _HEADING_REACH = 300, 4000, 20_000
 
 
 class Surroundings(NamedTuple):
@@ -14,10 +14,14 @@ class Surroundings(NamedTuple):
     left: str
     value: str
     right: str
+    before: str  # some pages of the text on either side of the value
+    after: str
 
     @classmethod
     def of(cls, title: str, text: str, span: tuple[int, int], sentence: tuple[int, int]) -> "Surroundings":
         (start, end), (first, last) = span, sentence
         above = text[max(0, first - _HEADING_REACH) : first]
         headings = " ".join(reversed(Outline(above).lines_above(len(above), title)))
-        return cls(title, headings, above[-_EARLIER_CHARACTERS:], text[first:start], text[start:end], text[end:last])
+        near = above[-_EARLIER_CHARACTERS:], text[first:start], text[start:end], text[end:last]
+        wide = text[max(0, start - _WIDE_CHARACTERS) : start], text[end : end + _WIDE_CHARACTERS]
+        return cls(title, headings, *near, *wide)

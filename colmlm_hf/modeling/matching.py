@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
@@ -16,9 +17,9 @@ from torch.nn.functional import pad
 from colmlm_hf.corpus.markup import texts_ids
 from colmlm_hf.corpus.surroundings import Surroundings
 
-WORD_FEATURES, FACT_FEATURES = 17, 24
+WORD_FEATURES, FACT_FEATURES = 20, 24
 _WORD = re.compile(r"\w+")
-_QUERY_WORDS, _STEM_LETTERS, _STEM_LIKENESS = 32, 5, 0.8
+_QUERY_WORDS, _STEM_LETTERS, _STEM_LIKENESS, _NEAR_CHARACTERS = 32, 5, 0.8, 200
 _WIDTHS = {"title": 12, "headings": 16, "earlier": 48, "left": 32, "value": 8, "right": 24}  # in words
 _STARTS = dict(zip(_WIDTHS, accumulate(_WIDTHS.values(), initial=0), strict=False))
 
@@ -56,6 +57,24 @@ def _form(fact: Surroundings) -> list[float]:
     ]
 
 
+def _mentions(fact: Surroundings, stems: list[str]) -> list[tuple[float, float, float]]:
+    """For each stem: whether the document has it, how often, and how near to the value.
+
+    A word that the sentence lacks may be a paraphrase. If the document has it elsewhere, it is about that place.
+    """
+    title, before, after = fact.title.casefold(), fact.before.casefold(), fact.after.casefold()
+    rows = []
+    for stem in stems:
+        count, last, first = (
+            sum(part.count(stem) for part in (title, before, after)),
+            before.rfind(stem),
+            after.find(stem),
+        )
+        distance = min(len(before) - last if last >= 0 else math.inf, first if first >= 0 else math.inf)
+        rows.append((float(count > 0), min(math.log1p(count) / 3, 1), 1 / (1 + distance / _NEAR_CHARACTERS)))
+    return rows
+
+
 def _likeness(model: Any, tokenizer: Any, words: list[str], asked: list[int]) -> tuple[Tensor, Tensor]:
     """[asked, words] from 0 to 1, and each word's rarity. The first word is the empty one."""
     bags = [[], *texts_ids(tokenizer, [f" {word}" for word in words[1:]])]
@@ -75,7 +94,8 @@ def match(
     spelt = _WORD.findall(query)[-_QUERY_WORDS:] or ["_"]
     places = {"": 0}
     asked = [places.setdefault(word.casefold(), len(places)) for word in spelt]
-    around = torch.tensor([[places.setdefault(word, len(places)) for word in _words_around(one)] for one in facts])
+    slots = [[places.setdefault(word, len(places)) for word in _words_around(one)] for one in facts]
+    around = torch.from_numpy(np.array(slots))
     likeness, rarity = _likeness(model, tokenizer, list(places), asked)
     grid = likeness[:, around].transpose(0, 1)  # [facts, query words, slots]
 
@@ -88,7 +108,9 @@ def match(
         [rarity[place], word[0].isupper(), word[0].isdigit(), 1 / distance, distance > last_sentence]
         for place, word, distance in zip(asked, spelt, range(len(spelt), 0, -1), strict=True)
     ]
-    words = torch.cat([torch.stack([*best, anywhere], -1), torch.tensor(own).expand(len(facts), -1, -1)], -1)
+    stems = [word.casefold()[:_STEM_LETTERS] for word in spelt]
+    mentions = torch.from_numpy(np.array([_mentions(one, stems) for one in facts], np.float32))
+    words = torch.cat([torch.stack([*best, anywhere], -1), torch.tensor(own).expand(len(facts), -1, -1), mentions], -1)
 
     weights = rarity[asked].clamp_min(1e-3)
     weights /= weights.sum()

@@ -51,6 +51,13 @@ class Ranker(nn.Module):
     def is_fitted(self) -> bool:
         return bool(self.spread.all())
 
+    def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *args: Any, **kwargs: Any) -> None:
+        """An adapter's ranker that was fitted on fewer word features gives the later ones no weight."""
+        if (table := state_dict.get(name := f"{prefix}word_in")) is not None:
+            lacking = table.new_zeros(len(table), max(0, WORD_FEATURES + 1 - table.shape[1]))
+            state_dict[name] = torch.cat([table[:, :-1], lacking, table[:, -1:]], 1)
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
     def forward(self, matches: Matches) -> Tensor:
         """From 0 to 1: how likely each fact is to be the answer, if the choice were between it and none."""
         return logits_of({name: table.float().cpu() for name, table in self.named_buffers()}, matches).sigmoid()

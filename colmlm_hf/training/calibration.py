@@ -10,10 +10,9 @@ from colmlm_hf.modeling.ranker import Ranker
 from colmlm_hf.training.arguments import RunArguments
 from colmlm_hf.training.ranking import Choice, fit
 from colmlm_hf.training.subjects import subject_number, subject_of
-from colmlm_hf.training.trial import Trial
+from colmlm_hf.training.trial import FOREIGN_DEPTH, Trial
 
 _FOLDS = 3
-_FOREIGN_DEPTH = 8  # of a lookup without its subject; its best fact is nearly always among so many
 _FOREIGN_WEIGHT = 0.3
 
 
@@ -47,7 +46,7 @@ def by_ranker(trial: Trial, ranker: Ranker) -> Outcome:
     numbers = range(len(trial.probes))
     places = [trial.nearest(number, trial.recipe.reranked)[0] for number in numbers]
     own = [trial.choice(number, places[number]) for number in numbers]
-    foreign = [trial.choice(number, trial.nearest(number, _FOREIGN_DEPTH, False)[0]) for number in numbers]
+    foreign = [trial.choice(number, trial.nearest(number, FOREIGN_DEPTH, False)[0]) for number in numbers]
 
     def lessons(chosen: Sequence[int]) -> list[Choice]:
         """An answer that no near fact holds teaches nothing, and would only lower the scores of its neighbours."""

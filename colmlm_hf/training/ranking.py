@@ -10,7 +10,7 @@ from torch.nn.functional import pad
 from colmlm_hf.modeling.matching import Matches
 from colmlm_hf.modeling.ranker import LAYERS, Ranker, logits_of
 
-_EPOCHS, _BATCH, _RATE, _DECAY = 10, 32, 6e-3, 0.1  # more epochs overfit a few thousand lookups
+_EPOCHS, _BATCH, _RATE, _DECAY = 20, 32, 6e-3, 0.1  # more epochs overfit a few thousand lookups
 
 
 class Choice(NamedTuple):

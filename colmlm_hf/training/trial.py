@@ -1,6 +1,7 @@
 """A trial base in memory: held-out documents indexed as plain text, and their questions as lookups in it."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,7 +21,8 @@ from colmlm_hf.modeling.states import make_queries, read_states
 from colmlm_hf.training.ranking import Choice
 from colmlm_hf.training.subjects import subject_of
 
-_QUESTION_TOKENS = 128
+_QUESTION_TOKENS, _PROBES_AT_ONCE = 128, 256
+FOREIGN_DEPTH = 8  # of a lookup without its subject; its best fact is nearly always among so many
 
 
 class Probe(NamedTuple):
@@ -54,12 +56,23 @@ class Trial:
             for fact in one.facts or ()
         ]
 
+    @cached_property
+    def _nearest(self) -> list[list[tuple[np.ndarray, np.ndarray]]]:
+        """By probe: the best places and their scores, first without its subject and then with it."""
+        found = []
+        for first in range(0, len(self.probes), _PROBES_AT_ONCE):
+            part = slice(first, first + _PROBES_AT_ONCE)
+            for probe, scores in zip(self.probes[part], self.queries[part] @ self.keys.T, strict=True):
+                order = np.argsort(-scores, kind="stable")
+                foreign = order[(self.subjects != subject_of(probe.document))[order]]
+                kept = (places[: max(self.recipe.reranked, FOREIGN_DEPTH)].copy() for places in (foreign, order))
+                found.append([(places, scores[places]) for places in kept])
+        return found
+
     def nearest(self, number: int, k: int, own_subject: bool = True) -> tuple[list[int], np.ndarray]:
         """A probe's nearest facts and their scores, with or without its subject in the base."""
-        scores = self.keys @ self.queries[number]
-        allowed = np.flatnonzero(own_subject | (self.subjects != subject_of(self.probes[number].document)))
-        places = allowed[np.argsort(-scores[allowed], kind="stable")[:k]]
-        return places.tolist(), scores[places]
+        places, scores = self._nearest[number][own_subject]
+        return places[:k].tolist(), scores[:k]
 
     def is_right(self, number: int, place: int) -> bool:
         """By the paper's rule: the value holds the answer."""
