@@ -2,7 +2,10 @@
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
+_WORDS_KEPT = 50_000
+_words: WeakKeyDictionary[Any, dict[str, list[int]]] = WeakKeyDictionary()
 CONTROL_TOKENS = ("<FACT>", "</FACT>", "<FACT-q>")
 
 
@@ -24,6 +27,16 @@ def text_ids(tokenizer: Any, text: str) -> list[int]:
 def texts_ids(tokenizer: Any, texts: list[str]) -> list[list[int]]:
     """In one call, whose overhead is far more than the work on a short text."""
     return tokenize(tokenizer, texts, return_attention_mask=False)["input_ids"] if texts else []
+
+
+def words_ids(tokenizer: Any, words: list[str]) -> list[list[int]]:
+    """Each word's ids after a space. Those of a tokenizer's recent words are kept, since lookups meet them again."""
+    known = _words.setdefault(tokenizer, {})
+    if len(known) > _WORDS_KEPT:
+        known = _words[tokenizer] = {}
+    new = [word for word in words if word not in known]
+    known.update(zip(new, texts_ids(tokenizer, [f" {word}" for word in new]), strict=True))
+    return [known[word] for word in words]
 
 
 def start_ids(tokenizer: Any) -> list[int]:

@@ -1,6 +1,5 @@
 """The decoding loop, which ties rows, an engine and a method together."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -39,9 +38,9 @@ class DecodingLoop:
         prompt_length, settings = visible.shape[1], self.settings
         most_tokens = settings.max_length - prompt_length
         self.ahead = Lookahead(
-            self.engine, self.rows, most_tokens, not settings.do_sample, settings.use_cache is not False
+            self.engine, self.method, self.rows, most_tokens, not settings.do_sample, settings.use_cache is not False
         )
-        logits = self._advance(self._live()).to(visible.device)  # [batch, vocabulary]
+        logits = self.ahead.logits(self._live()).to(visible.device)  # [batch, vocabulary]
         if forced := [index for index, row in enumerate(self.rows) if row.opens_with_lookup]:
             self._look_up(forced, visible, logits, {})
         while self._live():
@@ -63,15 +62,11 @@ class DecodingLoop:
             self._keep(scores, logits)
             self._append(chosen, criteria(visible, self.scores or None).tolist(), eos)
             if live := self._live():
-                logits[live] = self._advance(live).to(logits.device)
+                logits[live] = self.ahead.logits(live).to(logits.device)
         return visible[:, prompt_length:]
 
     def _live(self) -> list[int]:
         return [index for index, row in enumerate(self.rows) if row.stop_reason is None]
-
-    def _advance(self, indices: list[int], drafts: Mapping[int, list[int]] = {}) -> Tensor:
-        read = self.ahead.after({index: self.rows[index].stream for index in indices}, drafts)
-        return torch.stack(list(read.values()))
 
     def _choose(self, visible: Tensor, logits: Tensor) -> tuple[Tensor, Tensor]:
         allowed = self.guard(visible, logits)
@@ -82,22 +77,14 @@ class DecodingLoop:
         return scores, tokens
 
     def _look_up(self, asking: list[int], visible: Tensor, logits: Tensor, chosen: dict[int, int]) -> None:
-        """One forward pass for the queries and one for the splices. Only a hit changes its row of `logits`.
-
-        The other rows read their `chosen` tokens in the first.
-        """
-        rows = {index: self.rows[index] for index in asking}
-        tokens = chosen | {index: row.control.fact for index, row in rows.items()}
-        read = self.ahead.after({index: [*self.rows[index].stream, token] for index, token in tokens.items()})
-        states = torch.stack([read[index] for index in asking])
-        results = self.method.retrieve(states, [row.prompt + row.new for row in rows.values()])
-        drafts = {
-            index: self.method.draft(splice)
-            for (index, row), (lookup, splice) in zip(rows.items(), results, strict=True)
-            if row.record(lookup, splice)
+        """At most one pass for the queries and one for the splices. Only a hit changes its row of `logits`."""
+        splices = {
+            index: splice
+            for index, (lookup, splice) in zip(asking, self.ahead.look_up(asking, chosen), strict=True)
+            if self.rows[index].record(lookup, splice)
         }
-        if spliced := list(drafts):
-            logits[spliced] = self._advance(spliced, drafts).to(logits.device)
+        if spliced := list(splices):
+            logits[spliced] = self.ahead.logits(spliced, splices).to(logits.device)
         served = torch.zeros(len(self.rows), dtype=torch.bool, device=visible.device)
         served[asking] = True
         self.guard.ban(visible, served)

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from colmlm_hf.corpus.markup import texts_ids
+from colmlm_hf.corpus.markup import words_ids
 from colmlm_hf.corpus.surroundings import Surroundings
 
 WORD_FEATURES, FACT_FEATURES = 20, 24
@@ -57,27 +57,23 @@ def _form(fact: Surroundings) -> list[float]:
     ]
 
 
-def _mentions(fact: Surroundings, stems: list[str]) -> list[tuple[float, float, float]]:
-    """For each stem: whether the document has it, how often, and how near to the value.
+def _mentions(facts: Sequence[Surroundings], stems: list[str]) -> Tensor:
+    """[facts, stems, 3]: whether the document has each stem, how often, and how near to the value.
 
     A word that the sentence lacks may be a paraphrase. If the document has it elsewhere, it is about that place.
     """
-    title, before, after = fact.title.casefold(), fact.before.casefold(), fact.after.casefold()
-    rows = []
-    for stem in stems:
-        count, last, first = (
-            sum(part.count(stem) for part in (title, before, after)),
-            before.rfind(stem),
-            after.find(stem),
-        )
-        distance = min(len(before) - last if last >= 0 else math.inf, first if first >= 0 else math.inf)
-        rows.append((float(count > 0), min(math.log1p(count) / 3, 1), 1 / (1 + distance / _NEAR_CHARACTERS)))
-    return rows
+    texts = [(one.title.casefold(), one.before.casefold(), one.after.casefold()) for one in facts]
+    searches = [(title.count, before.count, after.count, before.rfind, after.find) for title, before, after in texts]
+    found = torch.from_numpy(np.array([[list(map(search, stems)) for search in own] for own in searches], np.float32))
+    count, last, first = found[:, :3].sum(1), found[:, 3], found[:, 4]
+    back = (torch.tensor([[len(before)] for _, before, _ in texts]) - last).masked_fill(last < 0, math.inf)
+    distance = back.minimum(first.masked_fill(first < 0, math.inf))
+    return torch.stack([count > 0, (count.log1p() / 3).clamp_max(1), 1 / (1 + distance / _NEAR_CHARACTERS)], -1)
 
 
 def _likeness(model: Any, tokenizer: Any, words: list[str], asked: list[int]) -> tuple[Tensor, Tensor]:
     """[asked, words] from 0 to 1, and each word's rarity. The first word is the empty one."""
-    bags = [[], *texts_ids(tokenizer, [f" {word}" for word in words[1:]])]
+    bags = [[], *words_ids(tokenizer, words[1:])]
     vectors, idf = model.pooling(model.get_input_embeddings(), bags).cpu(), model.pooling.idf.float().cpu().numpy()
     numbers: dict[str, int] = {}
     stems = torch.tensor([numbers.setdefault(w[:_STEM_LETTERS] if w.isalpha() else w, len(numbers)) for w in words])
@@ -108,8 +104,7 @@ def match(
         [rarity[place], word[0].isupper(), word[0].isdigit(), 1 / distance, distance > last_sentence]
         for place, word, distance in zip(asked, spelt, range(len(spelt), 0, -1), strict=True)
     ]
-    stems = [word.casefold()[:_STEM_LETTERS] for word in spelt]
-    mentions = torch.from_numpy(np.array([_mentions(one, stems) for one in facts], np.float32))
+    mentions = _mentions(facts, [word.casefold()[:_STEM_LETTERS] for word in spelt])
     words = torch.cat([torch.stack([*best, anywhere], -1), torch.tensor(own).expand(len(facts), -1, -1), mentions], -1)
 
     weights = rarity[asked].clamp_min(1e-3)
