@@ -10,7 +10,7 @@ from transformers import CompileConfig
 
 from colmlm_hf import KnowledgeBase
 from colmlm_hf.errors import CoLMLMError
-from colmlm_hf.generation import llama
+from colmlm_hf.generation import products
 from colmlm_hf.generation.engines import compiled
 from colmlm_hf.generation.engines.flat import FlatEngine, torch_engine
 from colmlm_hf.generation.engines.padded import PaddedEngine
@@ -49,10 +49,23 @@ def test_rows_move_and_roll_back_alone(engine, moves):
 
 @pytest.mark.parametrize(("tokens", "rows"), [(1, 7), (5, 8), (5, 2), (40, 9), (200, 8)])
 def test_a_shared_out_product_is_the_product(monkeypatch, tokens, rows):
-    monkeypatch.setattr(llama, "_leaves_threads_idle", lambda: True)
+    monkeypatch.setattr(products, "_leaves_threads_idle", lambda: True)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 4)
     inputs, weight = torch.randn(tokens, 6), torch.randn(rows, 6)
-    torch.testing.assert_close(llama.product(inputs, weight), inputs @ weight.T)
+    torch.testing.assert_close(products.product(inputs, weight), inputs @ weight.T)
+
+
+@pytest.mark.skipif(not products.can_halve(), reason="needs x86 with AVX2")
+def test_halved_weights_round_and_follow_training(model):
+    def logits():
+        return model._engine(1).outcomes({0: [5, 6, 7]}, {0: 1})[0][0]
+
+    with torch.no_grad():
+        exact, model._may_round = logits(), True
+        assert 0 < (logits() - exact).abs().max() < 0.02
+        model.half().float()
+        model.model.layers[0].mlp.up_proj.weight.neg_()
+        torch.testing.assert_close(logits(), model(torch.tensor([[5, 6, 7]])).logits[0, -1], atol=1e-4, rtol=0)
 
 
 def test_hooks_adapters_and_biases_keep_transformers_own_pass(model, tokenizer, kb):

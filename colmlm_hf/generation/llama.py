@@ -5,17 +5,17 @@ model's step between its operations.
 """
 
 from collections.abc import Callable
-from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import linear, rms_norm, scaled_dot_product_attention, silu
+from torch.nn.functional import rms_norm, scaled_dot_product_attention, silu
+
+from colmlm_hf.generation.products import Products
 
 Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]  # a layer's queries, keys and values [tokens, heads, size]
 _PARTS = {"LlamaAttention", "LlamaDecoderLayer", "LlamaMLP", "LlamaRMSNorm", "ModuleList", "SiLU", "SiLUActivation"}
 _CAPTURING = "transformers.utils.output_capturing"
-_FEW_TOKENS, _VERY_FEW_TOKENS = 128, 5
 
 
 def _is_untouched(module: nn.Module) -> bool:
@@ -40,29 +40,6 @@ def is_llama(backbone: Any) -> bool:
     )
 
 
-@cache
-def _leaves_threads_idle() -> bool:
-    """On AMD's processors, MKL multiplies a few rows on one thread. It does share out a batch of products."""
-    processor: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()  # remote code may meet an older torch
-    return torch.backends.mkl.is_available() and "AMD" in processor.get("cpu_name", "")
-
-
-def product(inputs: Tensor, weight: Tensor) -> Tensor:
-    """`linear`, for inputs [tokens, width]."""
-    if torch.compiler.is_compiling() or not inputs.is_cpu or inputs.dtype != torch.float32:
-        return linear(inputs, weight)
-    parts = torch.get_num_threads()
-    (tokens, _), (outputs, width) = inputs.shape, weight.shape
-    if tokens > _FEW_TOKENS or outputs < parts or not _leaves_threads_idle():
-        return linear(inputs, weight)
-    if rest := outputs % parts:
-        return torch.cat([product(inputs, weight[:-rest]), linear(inputs, weight[-rest:])], 1)
-    shares, inputs = weight.reshape(parts, -1, width), inputs.contiguous().expand(parts, -1, -1)
-    if tokens <= _VERY_FEW_TOKENS:  # then it is faster this way round
-        return torch.bmm(shares, inputs.mT).view(outputs, tokens).T
-    return torch.bmm(inputs, shares.mT).transpose(0, 1).reshape(tokens, outputs)
-
-
 def attention(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None) -> Tensor:
     """Queries [rows * width, heads, size] over keys and values [rows, key heads, length, size]: [tokens, all heads].
 
@@ -75,20 +52,21 @@ def attention(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None
 
 
 class Llama:
-    """For a backbone that `is_llama`. It copies no weight."""
+    """For a backbone that `is_llama`."""
 
-    def __init__(self, backbone: Any) -> None:
+    def __init__(self, backbone: Any, products: type[Products] = Products) -> None:
         config, self._backbone = backbone.config, backbone
         self._size, self._epsilon = config.head_dim, config.rms_norm_eps
         self._group = config.num_attention_heads // config.num_key_value_heads
         self._layers = [
-            [
-                part.weight
-                for part in (
-                    *(layer.input_layernorm, heads.q_proj, heads.k_proj, heads.v_proj, heads.o_proj),
-                    *(layer.post_attention_layernorm, mlp.gate_proj, mlp.up_proj, mlp.down_proj),
-                )
-            ]
+            (
+                layer.input_layernorm.weight,
+                products(heads.q_proj.weight, heads.k_proj.weight, heads.v_proj.weight),
+                products(heads.o_proj.weight),
+                layer.post_attention_layernorm.weight,
+                products(mlp.gate_proj.weight, mlp.up_proj.weight),
+                products(mlp.down_proj.weight),
+            )
             for layer in backbone.layers
             for heads, mlp in [(layer.self_attn, layer.mlp)]
         ]
@@ -107,18 +85,16 @@ class Llama:
         cos, sin = (part[0, :, None] for part in self._backbone.rotary_emb(hidden, positions[None]))
         sin = torch.cat([-sin[..., :half], sin[..., half:]], -1)
 
-        def heads(states: Tensor, weight: Tensor) -> Tensor:
-            return product(states, weight).contiguous().view(len(ids), -1, self._size)
-
         def turned(states: Tensor) -> Tensor:
             return states.roll(half, -1).mul_(sin).addcmul_(states, cos)
 
-        for number, (first, query, key, value, out, second, gate, up, down) in enumerate(self._layers):
-            states = self._normed(hidden, first)
-            mixed = attend(number, turned(heads(states, query)), turned(heads(states, key)), heads(states, value))
+        for number, (first, to_heads, from_heads, second, widen, narrow) in enumerate(self._layers):
+            parts = to_heads(self._normed(hidden, first))
+            queries, keys, values = (part.contiguous().view(ids.shape[0], -1, self._size) for part in parts)
+            mixed = attend(number, turned(queries), turned(keys), values)
             if wanted is not None and number == len(self._layers) - 1:
                 hidden, mixed = hidden[wanted], mixed[wanted]
-            hidden = hidden + product(mixed, out)
-            states = self._normed(hidden, second)
-            hidden = hidden.add_(product(silu(product(states, gate), inplace=True).mul_(product(states, up)), down))
+            hidden = hidden + from_heads(mixed)[0]
+            gate, up = widen(self._normed(hidden, second))
+            hidden = hidden.add_(narrow(silu(gate).mul_(up))[0])
         return self._normed(hidden, self._backbone.norm.weight)

@@ -36,6 +36,7 @@ def load_model(
         else:
             model = CoLMLMForCausalLM.from_pretrained(source, **options)
             tokenizer = model._tokenizer = model._tokenizer or load_tokenizer(source, revision=revision, **access)
+    model._may_round = dtype == "auto"
     return model.to(target), tokenizer
 
 

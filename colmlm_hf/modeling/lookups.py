@@ -14,6 +14,7 @@ from colmlm_hf.errors import CoLMLMError
 from colmlm_hf.generation.engines.base import Engine
 from colmlm_hf.generation.engines.compiled import CompiledEngine
 from colmlm_hf.generation.engines.flat import torch_engine
+from colmlm_hf.generation.engines.halved import HalvedEngine
 from colmlm_hf.generation.generate import generate_with_lookups, generate_without_lookups
 from colmlm_hf.generation.methods.continuous import ContinuousQuery
 from colmlm_hf.generation.options import Options, check_threshold
@@ -54,8 +55,12 @@ def method_of(model: Any, base: KnowledgeBaseReader, threshold: float) -> Contin
 
 
 class LookupMixin(GenerationMixin):
+    _may_round = False  # whether its dtype was left to "auto"
+
     def _engine(self, batch_size: int, compile_config: Any = None) -> Engine:
-        return CompiledEngine(self, batch_size, compile_config) if compile_config else torch_engine(self, batch_size)
+        if compile_config:
+            return CompiledEngine(self, batch_size, compile_config)
+        return (HalvedEngine if self._may_round and HalvedEngine.suits(self) else torch_engine)(self, batch_size)
 
     def _query_states(self, passages: Sequence[Passage]) -> Tensor:
         return read_states(self, passages)[0]

@@ -9,7 +9,8 @@ from transformers import Cache
 
 from colmlm_hf.generation.engines.base import Engine
 from colmlm_hf.generation.engines.cache import RowCache
-from colmlm_hf.generation.llama import is_plain, product
+from colmlm_hf.generation.llama import is_plain
+from colmlm_hf.generation.products import product
 
 _MAX_WIDTH = 512  # longer input is read in pieces, which bounds the attention mask
 
