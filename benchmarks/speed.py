@@ -108,7 +108,7 @@ def main() -> None:
     parser.add_argument("kb", type=Path)
     parser.add_argument("--parts", nargs="+", choices=PARTS, help="by default all that suit the device")
     parser.add_argument("--llama-bench", help="the program, as from conda-forge's llama.cpp")
-    parser.add_argument("--documents", type=int, default=200, help="to index")
+    parser.add_argument("--documents", type=int, default=100, help="to index")
     parser.add_argument("--device", default="cpu", help=f"for {DEVICE_PARTS}")
     parser.add_argument("--architecture", default="SmolLM2-360M", help="of the part compiled")
     options = parser.parse_args()

@@ -11,9 +11,7 @@ import typer
 from rich.console import Console
 from rich.text import Text
 
-from colmlm_hf.annotation.questions import QuestionGenerator
 from colmlm_hf.annotation.rules import RULES, RuleAnnotator
-from colmlm_hf.annotation.seed.annotator import SeedAnnotator
 from colmlm_hf.annotation.seed.budget import no_usage
 from colmlm_hf.annotation.spans import SpanAnnotator
 from colmlm_hf.cli import options as shared
@@ -95,6 +93,8 @@ def annotate(
         if not preview:
             raise CoLMLMError("Give --out, or --preview to look at the first documents.")
         refuse("without --out", out_format=out_format, markup=markup, overwrite=overwrite, batch_size=batch_size)
+
+    from colmlm_hf import QuestionGenerator, SeedAnnotator
 
     finder: Any
     if seed_model is not None:

@@ -1,6 +1,5 @@
 """`colmlm export` and `colmlm env`."""
 
-import importlib.metadata
 import platform
 from pathlib import Path
 from typing import Annotated
@@ -41,6 +40,8 @@ def export(
 
 def env(as_json: JsonOption = False) -> None:
     """Show the versions, the device and precision that `auto` takes, and which FAISS is active."""
+    import importlib.metadata
+
     from colmlm_hf.modeling.devices import choose_device, choose_dtype
 
     faiss, device = load_faiss(), choose_device("auto")

@@ -9,7 +9,6 @@ from functools import cached_property
 from pathlib import Path
 
 import filelock
-import psutil
 
 from colmlm_hf.errors import CoLMLMError
 from colmlm_hf.knowledge import writes
@@ -36,6 +35,8 @@ def write_gitignore(folder: Path) -> None:
 
 
 def network_file_system(folder: Path) -> str | None:
+    import psutil
+
     mounts = [mount for mount in psutil.disk_partitions(all=True) if folder.resolve().is_relative_to(mount.mountpoint)]
     mount = max(reversed(mounts), key=lambda mount: len(mount.mountpoint), default=None)
     return mount.fstype if mount and (mount.fstype.startswith(_NETWORK) or "remote" in mount.opts.split(",")) else None

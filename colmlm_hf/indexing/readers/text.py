@@ -8,8 +8,6 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO
 
-import charset_normalizer
-
 from colmlm_hf.errors import CoLMLMError
 from colmlm_hf.indexing.readers.files import MAX_FILE_BYTES, File
 from colmlm_hf.indexing.readers.source import ReadOptions
@@ -30,6 +28,8 @@ def check_encoding(encoding: str) -> str:
 
 
 def _encoding_of(data: bytes, name: str) -> str:
+    import charset_normalizer  # here, since every command would wait for it
+
     matches = charset_normalizer.from_bytes(
         data, cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False
     )
