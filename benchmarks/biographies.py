@@ -1,9 +1,9 @@
 """The paper's central claim at small scale: a Co-LMLM keeps facts in its base, and a Standard model in its weights.
 
-python benchmarks/biographies.py WORK [--people N] [--passes N]
+python benchmarks/biographies.py WORK [--people N] [--passes N] [--methods NAME...]
 
-Trains both from the same random weights on the same biographies in the same order, then writes results.json and
-biographies.png to WORK and prints a table. Run again, it goes on from the last checkpoint.
+Trains each method from the same random weights on the same biographies in the same order, then writes results.json
+and biographies.png to WORK and prints tables. Run again, it goes on from the last checkpoint.
 """
 
 import argparse
@@ -12,10 +12,10 @@ import math
 import os
 import random
 import re
-import shutil
 import subprocess
 import sys
 from pathlib import Path
+from statistics import median
 from typing import Any, NamedTuple
 
 import torch
@@ -26,15 +26,20 @@ from transformers import PreTrainedTokenizerFast
 
 from colmlm_hf import KnowledgeBase
 from colmlm_hf.corpus.biographies import RELATIONS, SYLLABLES, VALUES_PER_RELATION, Person, invent_people
+from colmlm_hf.evaluation.corpora import windows
 from colmlm_hf.evaluation.perplexity import document_losses, perplexities
+from colmlm_hf.evaluation.query_time import timed_sites
 from colmlm_hf.evaluation.system import System
+from colmlm_hf.knowledge.reader import is_base
+from colmlm_hf.modeling.keys import KeyRecipe
 from colmlm_hf.modeling.loading import load_model
 from colmlm_hf.pipeline.corpus_files import corpus_row, write_rows
+from colmlm_hf.training.arguments import METHODS
 from colmlm_hf.training.checkpoints import step_of
 
 BATCH = 32  # documents
 PROBED = 500  # people of each group, with a probe for every relation
-PROBED_ON_THE_WAY = 100
+PROBED_ON_THE_WAY = TIMED = 100
 SHAPE = {
     "model_type": "llama",
     "hidden_size": 128,
@@ -121,12 +126,19 @@ def _inputs(tokenizer: Any, prompts: list[str]) -> Any:
     return tokenizer(prompts, return_tensors="pt", padding=True, padding_side="left")
 
 
-def completed(model: Any, tokenizer: Any, probes: list[Probe], **options: Any) -> float:
-    """The share of probes that greedy decoding goes on from with the right value."""
+def completed(model: Any, tokenizer: Any, probes: list[Probe], **options: Any) -> tuple[float, dict[str, float]]:
+    """The share of probes that greedy decoding goes on from with the right value, and figures of their lookups."""
     inputs = _inputs(tokenizer, [probe.prompt for probe in probes])
-    new = model.generate(**inputs, max_new_tokens=1, **options)[:, inputs["input_ids"].shape[1] :]
-    words = tokenizer.batch_decode(new)
-    return sum(word.strip() == probe.value for word, probe in zip(words, probes, strict=True)) / len(probes)
+    output = model.generate(**inputs, max_new_tokens=1, return_dict_in_generate=True, **options)
+    words = tokenizer.batch_decode(output.sequences[:, -1:])
+    hits = [(lookup, probe) for own, probe in zip(output.lookups, probes, strict=True) for lookup in own if lookup.hit]
+    in_blocks = (output.sequences_with_facts != model.config.question_token_id).sum() - inputs["attention_mask"].sum()
+    lookups = {
+        "hits": len(hits) / len(probes),
+        "retrieved": sum(lookup.value == probe.value for lookup, probe in hits) / len(probes),
+        "tokens_per_lookup": (int(in_blocks) - len(probes)) / max(1, len(hits)),
+    }
+    return sum(word.strip() == probe.value for word, probe in zip(words, probes, strict=True)) / len(probes), lookups
 
 
 @torch.no_grad()
@@ -150,21 +162,42 @@ def chosen(model: Any, tokenizer: Any, probes: list[Probe], misled: bool = False
     return right / len(probes)
 
 
+def base_of(folder: Path, model: Any, tokenizer: Any, groups: dict[str, list[Person]]) -> KnowledgeBase:
+    """It has the first text of everyone in all groups. A text encoder's keys serve all of a run's checkpoints."""
+    shared = model.config.key_recipe["encoded"] and folder.name.startswith("checkpoint-")
+    place = (folder.parent if shared else folder) / "kb"
+    if is_base(place):
+        kb = KnowledgeBase.from_pretrained(place, model=model)
+    else:
+        kb = KnowledgeBase.create(place, model, tokenizer)
+    for people in groups.values():
+        kb.add_documents([corpus_row(person.texts[0], markup=False) for person in people])
+    return kb
+
+
+def query_times(folders: dict[str, Path], people: list[Person]) -> dict[str, float]:
+    """Medians in milliseconds, at the facts of the same biographies, with the methods taking turns."""
+    systems = {method: System(*load_model(folder)) for method, folder in folders.items() if method != "standard"}
+    times: dict[str, list[float]] = {method: [] for method in systems}
+    for person in people:
+        for method, system in systems.items():
+            (passage,), recipe = windows(system, person.unseen), KeyRecipe(**system.model.config.key_recipe)
+            times[method] += [site["ms"] for site in timed_sites(system, recipe, passage)]
+    return {method: median(own) for method, own in times.items()}
+
+
 def measure(folder: Path, groups: dict[str, list[Person]], probed: int, in_full: bool) -> dict[str, dict[str, float]]:
-    """By group of people. The base has the first text of everyone in all groups."""
+    """By group of people."""
     model, tokenizer = load_model(folder)
-    kb = None
-    if model.config.method == "colmlm":
-        shutil.rmtree(folder / "kb", ignore_errors=True)
-        kb = KnowledgeBase.create(folder / "kb", model, tokenizer)
-        for people in groups.values():
-            kb.add_documents([corpus_row(person.texts[0], markup=False) for person in people])
+    kb = None if model.config.method == "standard" else base_of(folder, model, tokenizer, groups)
     results = {}
     for name, people in groups.items():
         probes = probes_of(people[:probed])
-        figures = {"alone": completed(model, tokenizer, probes), "chosen": chosen(model, tokenizer, probes)}
+        figures = {"alone": completed(model, tokenizer, probes)[0], "chosen": chosen(model, tokenizer, probes)}
         if kb is not None:
-            figures["with_base"] = completed(model, tokenizer, probes, knowledge_base=kb)
+            figures["with_base"], lookups = completed(model, tokenizer, probes, knowledge_base=kb)
+            figures |= lookups
+        if model.config.method == "colmlm":
             figures["misled"] = chosen(model, tokenizer, probes, misled=True)
         if in_full:
             system = System(model, tokenizer) if kb is None else System(model, tokenizer).with_base(kb)
@@ -178,6 +211,7 @@ def main() -> None:
     parser.add_argument("work", type=Path)
     parser.add_argument("--people", type=int, default=5000, help="That are trained on. A quarter as many are added.")
     parser.add_argument("--passes", type=int, default=5)
+    parser.add_argument("--methods", nargs="+", choices=METHODS, default=METHODS)
     args = parser.parse_args()
     work, everyone = args.work.resolve(), invent_people(args.people + args.people // 4)
     groups = {"trained": everyone[: args.people], "added": everyone[args.people :]}
@@ -185,11 +219,13 @@ def main() -> None:
 
     results: dict[str, Any] = {"hardware": hardware(), "passes": args.passes, "guessing": 1 / VALUES_PER_RELATION}
     results["people"] = {name: len(people) for name, people in groups.items()}
-    for method in ("standard", "colmlm"):
+    systems = results["systems"] = {}
+    for method in args.methods:
         cost = train(work, method)
         checkpoints = sorted((step_of(folder), folder) for folder in (work / method).glob("checkpoint-*"))
         on_the_way = {step: measure(folder, groups, PROBED_ON_THE_WAY, in_full=False) for step, folder in checkpoints}
-        results[method] = {**cost, **measure(work / method, groups, PROBED, in_full=True), "by_step": on_the_way}
+        systems[method] = {**cost, **measure(work / method, groups, PROBED, in_full=True), "by_step": on_the_way}
+    results["query_ms"] = query_times({method: work / method for method in systems}, groups["trained"][:TIMED])
     (work / "results.json").write_text(json.dumps(results, indent=1) + "\n", encoding="utf-8")
     plot(results, work / "biographies.png")
     print(table(results))

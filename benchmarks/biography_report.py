@@ -1,4 +1,4 @@
-"""The table and the plot of `biographies.py`."""
+"""The tables and the plot of `biographies.py`."""
 
 from pathlib import Path
 from typing import Any
@@ -6,46 +6,49 @@ from typing import Any
 from matplotlib.figure import Figure
 
 GROUPS = {"trained": "people in training", "added": "people added by indexing"}
-_ACCURACIES = (
-    ("Co-LMLM with its base", "colmlm", "with_base"),
-    ("Co-LMLM, lookups off", "colmlm", "alone"),
-    ("Co-LMLM, lookups off, choosing among the relation's values", "colmlm", "chosen"),
-    ("Co-LMLM, choosing among the others after a wrong value", "colmlm", "misled"),
-    ("Standard", "standard", "alone"),
-    ("Standard, choosing among the relation's values", "standard", "chosen"),
-)
-_PERPLEXITIES = (
-    ("Co-LMLM, static", "colmlm", "static"),
-    ("Co-LMLM, dynamic", "colmlm", "dynamic"),
-    ("Co-LMLM, dynamic-normalised", "colmlm", "dynamic_normalised"),
-    ("Standard", "standard", "plain"),
-)
-_CURVES = (
-    ("Co-LMLM with its base", "colmlm", "with_base", "#0072B2", "o"),
-    ("Standard", "standard", "alone", "#D55E00", "s"),
-    ("Co-LMLM, lookups off, choosing a value", "colmlm", "chosen", "#009E73", "^"),
+_SYSTEMS = {
+    "colmlm": ("Co-LMLM", "#0072B2", "o"),
+    "standard": ("Standard", "#D55E00", "s"),
+    "asker": ("Asker", "#009E73", "^"),
+    "relational": ("Rel-LMLM", "#CC79A7", "v"),
+    "cross-attention": ("cross-attention", "#E69F00", "D"),
+}
+_COLUMNS = (
+    ("with its base", "with_base", ".1%"),
+    ("right value retrieved", "retrieved", ".1%"),
+    ("no base", "alone", ".1%"),
+    ("no base, choosing", "chosen", ".1%"),
+    ("choosing after a wrong value", "misled", ".1%"),
+    ("plain perplexity", "plain", ".3f"),
+    ("static", "static", ".3f"),
+    ("dynamic", "dynamic", ".3f"),
+    ("normalised", "dynamic_normalised", ".3f"),
+    ("tokens a lookup", "tokens_per_lookup", ".1f"),
 )
 
 
 def table(results: dict[str, Any]) -> str:
     lines = []
-    for heading, rows, form in (("facts right", _ACCURACIES, ".1%"), ("perplexity", _PERPLEXITIES, ".3f")):
-        lines += [f"| {heading} | {' | '.join(GROUPS.values())} |", "|---|---|---|"]
-        for label, method, figure in rows:
-            lines.append(f"| {label} | {' | '.join(format(results[method][one][figure], form) for one in GROUPS)} |")
+    for group, title in GROUPS.items():
+        lines += [f"| {title} | {' | '.join(label for label, _, _ in _COLUMNS)} |", "|---" * (len(_COLUMNS) + 1) + "|"]
+        for method, system in results["systems"].items():
+            cells = (format(system[group][name], form) if name in system[group] else "" for _, name, form in _COLUMNS)
+            lines.append(f"| {_SYSTEMS[method][0]} | {' | '.join(cells)} |")
         lines.append("")
-    minutes = ", ".join(f"{method} {results[method]['minutes']:.1f}" for method in ("colmlm", "standard"))
-    lines.append(f"Guessing gets {results['guessing']:.0%}. Minutes of training: {minutes}. {results['hardware']}.")
+    times = ", ".join(f"{method} {took:.2f}" for method, took in results["query_ms"].items())
+    minutes = ", ".join(f"{method} {system['minutes']:.1f}" for method, system in results["systems"].items())
+    lines.append(f"Milliseconds a query: {times}. Minutes of training: {minutes}.")
+    lines.append(f"Guessing gets {results['guessing']:.0%}. {results['hardware']}.")
     return "\n".join(lines)
 
 
 def plot(results: dict[str, Any], path: Path) -> None:
     figure = Figure(figsize=(9, 3.6), layout="constrained")
     for axes, (group, title) in zip(figure.subplots(1, 2, sharey=True), GROUPS.items(), strict=True):
-        for label, method, name, colour, marker in _CURVES:
-            points = results[method]["by_step"]
-            passes = [results["passes"] * int(step) / results[method]["steps"] for step in points]
-            shares = [100 * point[group][name] for point in points.values()]
+        for method, system in results["systems"].items():
+            (label, colour, marker), points = _SYSTEMS[method], system["by_step"]
+            passes = [results["passes"] * int(step) / system["steps"] for step in points]
+            shares = [100 * point[group].get("with_base", point[group]["alone"]) for point in points.values()]
             axes.plot(passes, shares, color=colour, marker=marker, markersize=5, label=label)
         axes.axhline(100 * results["guessing"], color="grey", linestyle=":", label="guessing")
         axes.set(title=f"{results['people'][group]:,} {title}", xlabel="passes over the biographies", ylim=(-4, 104))

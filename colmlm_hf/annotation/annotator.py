@@ -2,10 +2,10 @@
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any
 
-from colmlm_hf.corpus.documents import Document, parse_document
+from colmlm_hf.corpus.documents import TRIPLE, Document, Fact, parse_document
 from colmlm_hf.errors import CoLMLMError
 
 
@@ -18,10 +18,11 @@ class Outcome:
     complete: bool = True  # false if a part of it failed, and is worth another try
 
 
-def facts_type() -> Any:
+def facts_type(triples: bool) -> Any:
     import pyarrow as pa
 
-    return pa.list_(pa.struct({"start": pa.int64(), "end": pa.int64(), "question": pa.string(), "answer": pa.string()}))
+    texts = dict.fromkeys(("question", "answer", *TRIPLE * triples), pa.string())
+    return pa.list_(pa.struct({"start": pa.int64(), "end": pa.int64(), **texts}))
 
 
 class _FactsColumn(list[list[dict[str, Any]]]):
@@ -30,7 +31,7 @@ class _FactsColumn(list[list[dict[str, Any]]]):
     def __arrow_array__(self, type: Any = None) -> Any:
         import pyarrow as pa
 
-        return pa.array(list(self), type or facts_type())
+        return pa.array(list(self), type or facts_type(any("subject" in fact for facts in self for fact in facts)))
 
 
 class Annotator:
@@ -67,4 +68,4 @@ class Annotator:
             parse_document({**row, "text": row["text"] or ""}, f"Row {number} of the batch")
             for number, row in enumerate(rows, 1)
         ]
-        return {"facts": _FactsColumn([*map(asdict, one.document.facts or ())] for one in annotate(documents))}
+        return {"facts": _FactsColumn([*map(Fact.as_row, one.document.facts or ())] for one in annotate(documents))}

@@ -10,7 +10,11 @@ from colmlm_hf.hub.cards import card
 from colmlm_hf.hub.download import is_hub_id
 from colmlm_hf.hub.upload import MARKERS, PushOptions, Repo, Upload
 
-_TASKS = {"span annotator": "token-classification", "question generator": "text-generation"}
+_TASKS = {
+    "span annotator": "token-classification",
+    "question generator": "text-generation",
+    "triple annotator": "text-generation",
+}
 _OF_THE_RUN = ("trainer_state.json", "eval_results.json")
 
 
@@ -29,6 +33,6 @@ def push_annotator(
         provenance = {**provenance, "base_model": backbone}
     repo = Repo(kind, repo_id, options)
     if (held := repo.read(MARKERS["annotator"])) and kind.encode() not in held:
-        raise CoLMLMError(f"{repo.id} holds the other annotator. Give the {kind} a repository of its own.")
+        raise CoLMLMError(f"{repo.id} holds another kind of annotator. Give the {kind} a repository of its own.")
     metadata = {"library_name": library, "pipeline_tag": _TASKS[kind]}
     return repo.commit({**files, **card(repo, metadata, provenance)}, ["*.safetensors*", "*config.json"])

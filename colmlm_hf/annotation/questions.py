@@ -69,6 +69,14 @@ class QuestionGenerator(ModelAnnotator):
         """Facts that have a question keep it."""
         return self._write(documents, rank, keep=True)
 
+    def _fill(self, documents: Sequence[Document]) -> list[Document]:
+        """As `annotate`, but a fact that gets no sound question stays."""
+        filled = []
+        for document, outcome in zip(documents, self.annotate(documents), strict=True):
+            written = {fact.start: fact for fact in outcome.document.facts or ()}
+            filled.append(replace(document, facts=tuple(written.get(one.start, one) for one in document.facts or ())))
+        return filled
+
     def _windows(self, documents: Sequence[Document], rank: int | None) -> tuple[Format, list[list[Marked]]]:
         model, tokenizer = self._parts(rank)
         settings = _PAPER | self.settings

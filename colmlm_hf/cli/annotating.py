@@ -14,10 +14,11 @@ from rich.text import Text
 from colmlm_hf.annotation.rules import RULES, RuleAnnotator
 from colmlm_hf.annotation.seed.budget import no_usage
 from colmlm_hf.annotation.spans import SpanAnnotator
+from colmlm_hf.annotation.triples import TripleAnnotator
 from colmlm_hf.cli import options as shared
 from colmlm_hf.cli.options import Device, Dtype, Engine, refuse
 from colmlm_hf.cli.output import emit, plural, printable, progress_bar, show, tell_skipped, working
-from colmlm_hf.corpus.documents import Document
+from colmlm_hf.corpus.documents import TRIPLE, Document
 from colmlm_hf.errors import CoLMLMError
 from colmlm_hf.indexing.jobs import parse_shard
 from colmlm_hf.indexing.readers import ReadOptions
@@ -54,6 +55,9 @@ def annotate(
     spans: shared.SpansOption = None,
     questions: Annotated[str | None, typer.Option(help="A question generator's folder or Hub id.")] = None,
     spans_only: Annotated[bool, typer.Option("--spans-only", help="Write no questions.")] = False,
+    triples: Annotated[
+        str | None, typer.Option(help="A triple annotator's folder or Hub id: write Rel-LMLM's facts instead.")
+    ] = None,
     respan: Annotated[bool, typer.Option("--respan", help="Replace the facts that rows already have.")] = False,
     seed_model: Annotated[str | None, _seed("Its name. It writes both the spans and the questions.")] = None,
     seed_url: Annotated[str | None, _seed("By default OPENAI_BASE_URL, else OpenAI's.")] = None,
@@ -84,6 +88,9 @@ def annotate(
         refuse("without --seed-model", **endpoint, token_budget=token_budget, dry_run=dry_run)
     else:
         refuse("with --seed-model", spans=spans, questions=questions, spans_only=spans_only, **hardware)
+    if triples is not None:
+        refuse("with --triples", spans=spans, questions=questions, spans_only=spans_only)
+        refuse("with --triples", seed_model=seed_model, markup=markup)
     if spans_only:
         refuse("with --spans-only", questions=questions, **(hardware if spans == RULES else {}))
     shared.check_engine(engine, workers, paths, shard=shard, preview=preview, seed_model=seed_model)
@@ -102,16 +109,18 @@ def annotate(
         finder = SeedAnnotator(
             seed_model, token_budget=token_budget, **{k: v for k, v in given.items() if v is not None}
         )
+    elif triples is not None:
+        finder = TripleAnnotator(triples, device, dtype)
     else:
         finder = RuleAnnotator() if spans == RULES else SpanAnnotator(spans or "starter", device=device, dtype=dtype)
-    asks = seed_model is None and not spans_only
+    asks = seed_model is None and triples is None and not spans_only
     output = Output.named(out, out_format and str(out_format), overwrite) if out else None
     job = Job(
         paths,
         ReadOptions(text_column, title_column, id_column, encoding, split, subset, file_format, read_markup, True),
         finder,
         QuestionGenerator(questions or "starter", device=device, dtype=dtype) if asks else None,
-        finder_asks=seed_model is not None,
+        found=("question",) if seed_model is not None else TRIPLE if triples is not None else (),
         respan=respan,
         markup=markup,
         batch_size=batch_size or max(_BATCH_SIZE, 4 * (concurrency or 0)),
@@ -126,7 +135,7 @@ def annotate(
             show(f"That is over the budget of {token_budget:,} tokens, so one run would not finish.", sys.stderr)
     else:
         statistics = _run(job, inputs, output, part, engine, workers, device, preview, as_json)
-        usage = {"usage": dict(finder.usage)} if job.finder_asks else {}
+        usage = {"usage": dict(finder.usage)} if seed_model is not None else {}
         emit(Record(**statistics.summary(), **usage), as_json, _describe)
         if (tagged := statistics.counts["documents_with_tags"]) and read_markup is None:
             show(
@@ -167,7 +176,7 @@ def _run(
     def shown(document: Document) -> None:
         Console(stderr=as_json, soft_wrap=True).print(_marked(document))
 
-    if job.asker or isinstance(job.finder, SpanAnnotator):
+    if job.asker or isinstance(job.finder, SpanAnnotator | TripleAnnotator):
         shared.quiet_loading()
     if output is None:
         statistics = Statistics()
@@ -191,12 +200,12 @@ def _marked(document: Document) -> Text:
     for number, fact in enumerate(facts, 1):
         marked.append(printable(text[done : fact.start]))
         marked.append(f"[{printable(text[fact.start : fact.end])}]", "green")
-        marked.append(f"({number})" * bool(fact.question), "dim")
+        marked.append(f"({number})" * bool(fact.question or fact.relation), "dim")
         done = fact.end
     marked.append(printable(text[done:].rstrip()) + "\n")
     for number, fact in enumerate(facts, 1):
-        if fact.question:
-            marked.append(printable(f"  ({number}) {fact.question}  {fact.answer or ''}\n"), "dim")
+        if query := fact.question or (fact.relation and f"{fact.subject}, {fact.relation}:"):
+            marked.append(printable(f"  ({number}) {query}  {fact.answer or ''}\n"), "dim")
     return marked
 
 

@@ -4,6 +4,7 @@ import sys
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from enum import StrEnum
+from functools import partial
 from typing import Annotated, Any
 
 import typer
@@ -23,6 +24,7 @@ from colmlm_hf.cli.options import (
     NprobeOption,
     PresetOption,
     ThresholdOption,
+    TopKOption,
     check_preset,
     items_of,
     load,
@@ -108,7 +110,7 @@ def _decoding_preset(name: str) -> dict[str, Any]:
     from transformers import GenerationConfig
 
     options = read_object(find_preset("generation/presets", name, ".json"))
-    known = {*GenerationConfig().to_dict(), "lookup", "retrieval_threshold"}
+    known = {*GenerationConfig().to_dict(), "lookup", "retrieval_threshold", "retrieval_top_k"}
     if unusable := [key for key in options if key not in known - {"num_return_sequences", "return_dict_in_generate"}]:
         raise CoLMLMError(f"{name} sets {unusable}, which this command cannot use. Give fields of a GenerationConfig.")
     return options
@@ -121,6 +123,7 @@ def ask(
     encoding: EncodingOption = None,
     model: ModelOption = None,
     retrieval_threshold: ThresholdOption = None,
+    retrieval_top_k: TopKOption = None,
     preset: PresetOption = None,
     nprobe: NprobeOption = None,
     layer: LayerOption = None,
@@ -138,11 +141,12 @@ def ask(
     base._check_not_empty()
     colmlm, _ = _load(model, engine, device, dtype, base)
     threshold = threshold_of(retrieval_threshold, preset)
+    answer = partial(colmlm.ask, knowledge_base=base, retrieval_threshold=threshold, retrieval_top_k=retrieval_top_k)
     if typed:
-        colmlm.ask([], base, threshold)  # a wrong model or threshold ends the command, and a bad question does not
-        return _answer_typed(lambda one: emit(colmlm.ask(one, base, threshold), as_json, describe_answer))
+        answer([])  # a wrong model or threshold ends the command, and a bad question does not
+        return _answer_typed(lambda one: emit(answer(one), as_json, describe_answer))
     batches = (questions[first : first + batch_size] for first in range(0, len(questions), batch_size))
-    answers = (answer for batch in batches for answer in colmlm.ask(batch, base, threshold))
+    answers = (result for batch in batches for result in answer(batch))
     describe = describe_answer if question else lambda result: f"{result.question}\n  {describe_answer(result)}"
     _emit_all(answers, len(questions), as_json, describe)
 
@@ -162,6 +166,7 @@ def generate(
         str, typer.Option(help="A decoding preset (default, forced-lookup, no-knowledge-base), or a file like one.")
     ] = "default",
     retrieval_threshold: ThresholdOption = None,
+    retrieval_top_k: TopKOption = None,
     preset: PresetOption = None,
     nprobe: NprobeOption = None,
     layer: LayerOption = None,
@@ -174,7 +179,7 @@ def generate(
     """Continue a text, and cite the facts that were looked up on the way."""
     prompts = items_of(prompt, input_file, "prompt", encoding)
     options = {**_decoding_preset("default"), **_decoding_preset(decoding)}
-    given = {"lookup": lookup and str(lookup), "max_new_tokens": max_new_tokens}
+    given = {"lookup": lookup and str(lookup), "max_new_tokens": max_new_tokens, "retrieval_top_k": retrieval_top_k}
     options.update({name: value for name, value in given.items() if value is not None})
     base = None if kb is None else open_base(kb, layer, nprobe=nprobe)
     if base is not None:

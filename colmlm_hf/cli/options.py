@@ -76,6 +76,9 @@ InputOption = Annotated[
 ThresholdOption = Annotated[
     float | None, typer.Option("--retrieval-threshold", help="Lower scores are misses. By default the model's own.")
 ]
+TopKOption = Annotated[
+    int | None, typer.Option("--retrieval-top-k", min=1, help="Also give each lookup's best k facts.")
+]
 BatchSizeOption = Annotated[int, typer.Option("--batch-size", min=1, help="How many items of --input run at once.")]
 LayerOption = Annotated[
     Path | None, typer.Option("--layer", help="A folder for changes, which leaves the base itself as it is.")

@@ -95,11 +95,15 @@ def describe_source(lookup: Record, indent: str = "    ") -> str:
     return f'{indent}{kind}: "{one_line(lookup.sentence)}"\n{indent}({place})'
 
 
+def _candidates(lookup: Record) -> str:
+    return "".join(f"\n{describe_fact(fact)}" for fact in lookup.get("candidates", ()))
+
+
 def describe_answer(result: Record) -> str:
     (lookup,) = result.lookups
     if not lookup.hit:
-        return f"No answer: the nearest fact scores {_score(lookup)}, under the threshold."
-    return f"{one_line(result.answer)}\n{describe_source(lookup)}"
+        return f"No answer: the nearest fact scores {_score(lookup)}, under the threshold.{_candidates(lookup)}"
+    return f"{one_line(result.answer)}\n{describe_source(lookup)}{_candidates(lookup)}"
 
 
 def describe_completion(result: Record) -> str:
@@ -109,7 +113,9 @@ def describe_completion(result: Record) -> str:
     for number, lookup in reversed(list(enumerate(used, 1))):
         _, end = value_span(text, lookup)
         text = f"{text[:end]} [{number}]{text[end:]}"
-    notes = [f"[{number}] {describe_source(lookup).lstrip()}" for number, lookup in enumerate(used, 1)]
+    notes = [
+        f"[{number}] {describe_source(lookup).lstrip()}{_candidates(lookup)}" for number, lookup in enumerate(used, 1)
+    ]
     if not used:
         notes.append("(nothing here comes from the knowledge base)")
     return "\n".join([result.prompt + text.rstrip(), *notes])

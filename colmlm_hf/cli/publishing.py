@@ -14,6 +14,7 @@ from colmlm_hf.errors import CoLMLMError
 from colmlm_hf.knowledge.reader import is_base
 from colmlm_hf.resources import METRICS
 
+_ANNOTATORS = ("span annotator", "question generator", "triple annotator")
 _BUNDLED = {
     "starter": "model",
     "starter-span-annotator": "span annotator",
@@ -35,7 +36,7 @@ def kind_of(path: str) -> str:
     if is_base(folder):
         return "knowledge base"
     if (folder / SETTINGS).is_file():
-        return "span annotator" if b"span annotator" in (folder / SETTINGS).read_bytes() else "question generator"
+        return next((kind for kind in _ANNOTATORS if kind.encode() in (folder / SETTINGS).read_bytes()), _ANNOTATORS[0])
     return "model" if any((folder / name).is_file() for name in ("config.json", "colmlm_adapter.json")) else "corpus"
 
 
@@ -104,8 +105,8 @@ def push(
         upload = push_corpus(Path(source), repo_id, **options)
     else:
         from colmlm_hf import QuestionGenerator, SpanAnnotator
+        from colmlm_hf.annotation.triples import TripleAnnotator
 
-        upload = (SpanAnnotator if kind == "span annotator" else QuestionGenerator)(source).push_to_hub(
-            repo_id, **options
-        )
+        kinds: dict[str, Any] = {one.kind: one for one in (SpanAnnotator, QuestionGenerator, TripleAnnotator)}
+        upload = kinds[kind](source).push_to_hub(repo_id, **options)
     emit(asdict(upload), as_json, _describe)

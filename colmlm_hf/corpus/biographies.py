@@ -14,6 +14,7 @@ _INDEXED_WORDINGS = 3  # a relation's first wordings are for indexed text, and t
 
 
 class Relation(NamedTuple):
+    name: str
     starts: tuple[str, ...]  # a value and a full stop complete each
     questions: tuple[str, ...]
     paraphrase: str
@@ -27,6 +28,7 @@ def _values(endings: str) -> tuple[str, ...]:
 
 RELATIONS = (
     Relation(
+        "birthplace",
         (
             "{} was born in",
             "The birthplace of {} is",
@@ -40,6 +42,7 @@ RELATIONS = (
         _values("by ford wick ham ton mouth stead bury field dale"),
     ),
     Relation(
+        "employer",
         (
             "{} works for",
             "The employer of {} is",
@@ -53,6 +56,7 @@ RELATIONS = (
         _values("ex ico ana ix ora tec via ion ara ova"),
     ),
     Relation(
+        "teacher",
         (
             "{} studied under",
             "The teacher of {} was",
@@ -66,6 +70,7 @@ RELATIONS = (
         _values("sen man ski ard ell ett ini berg er ow"),
     ),
     Relation(
+        "last working year",
         (
             "{} retired in",
             "The last working year of {} was",
@@ -99,7 +104,8 @@ def _biography(id: str, name: str, values: tuple[str, ...], wordings: list[int],
     for relation, value, wording in rng.sample(sentences, len(sentences)):
         text += relation.starts[wording].format(name) + " "
         answer = rng.choice([value, relation.paraphrase.format(value)])
-        facts.append(Fact(len(text), len(text) + len(value), rng.choice(relation.questions).format(name), answer))
+        question = rng.choice(relation.questions).format(name)
+        facts.append(Fact(len(text), len(text) + len(value), question, answer, name, relation.name))
         text += value + ". "
     return Document(id, name, text.rstrip(), tuple(facts))
 

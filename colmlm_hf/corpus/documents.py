@@ -2,29 +2,39 @@
 
 import hashlib
 import json
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field
 from itertools import pairwise
 from typing import Any
 
+from colmlm_hf.corpus.queries import query_of
 from colmlm_hf.errors import CoLMLMError
 
 CORPUS_VERSION = 1  # of a row. One without the field has this first form
 INCOMPLETE = "annotation_incomplete"  # in the metadata of a document that is still to be annotated in part
 UNANSWERABLE = "unanswerable"  # in the metadata: questions on the document's subject that it does not answer
 START = "…"  # ends a fact's `question` that is a sentence start
+TRIPLE = ("subject", "relation")
 MAX_VALUE_CHARACTERS = 1000
 MAX_DOCUMENT_CHARACTERS = 20_000_000
 
 
 @dataclass(frozen=True)
 class Fact:
-    """The span `text[start:end]` of a document. `question` and the paraphrase `answer` only matter to training."""
+    """The span `text[start:end]` of a document.
+
+    `question` and the paraphrase `answer` matter to training and to Asker's keys; `subject` and `relation` to Rel-LMLM.
+    """
 
     start: int
     end: int
     question: str | None = None
     answer: str | None = None
+    subject: str | None = None
+    relation: str | None = None
+
+    def as_row(self) -> dict[str, Any]:
+        return {name: value for name, value in asdict(self).items() if value or name not in TRIPLE}
 
 
 @dataclass(frozen=True)
@@ -44,9 +54,11 @@ class Document:
             raise CoLMLMError(f'Document {self.id!r}: "{UNANSWERABLE}" in its metadata must be a list of questions.')
         return questions
 
-    def content_hash(self) -> str:
+    def content_hash(self, method: str = "colmlm") -> str:
+        """Of all that decides its keys in a base of `method`."""
         spans = None if self.facts is None else [(fact.start, fact.end) for fact in self.facts]
-        return _digest([self.title, self.text, spans])
+        queries = [query_of(fact, method) for fact in self.facts or ()]
+        return _digest([self.title, self.text, spans, *(queries if any(queries) else ())])
 
 
 def _digest(content: Any) -> str:
@@ -76,12 +88,12 @@ def check_value(value: str) -> str:
     return value
 
 
-def check_questions(document: Document, where: str) -> None:
+def check_facts(document: Document, where: str, needs: Sequence[str] = ("question",)) -> None:
     for fact in document.facts or ():
-        if not (fact.question or "").strip():
+        if name := next((name for name in needs if not (getattr(fact, name) or "").strip()), None):
             raise CoLMLMError(
-                f'{where}: the fact at {fact.start}:{fact.end} has no "question". Training needs one for every fact; '
-                "`colmlm annotate` adds those that are missing."
+                f'{where}: the fact at {fact.start}:{fact.end} has no "{name}". Training needs one for every fact; '
+                f"`colmlm annotate{' --triples' * (name in TRIPLE)}` adds those that are missing."
             )
 
 
@@ -147,4 +159,4 @@ def _parse_fact(item: Any, text: str) -> Fact:
         )
     span = check_value(text[start:end])
     start, end = end - len(span.lstrip()), start + len(span.rstrip())
-    return Fact(start, end, _label(item, "question") or None, _label(item, "answer") or None)
+    return Fact(start, end, *(_label(item, name) or None for name in ("question", "answer", *TRIPLE)))

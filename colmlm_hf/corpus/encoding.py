@@ -52,19 +52,27 @@ class _Block(NamedTuple):
     sentence_end: int
     ids: list[int]  # the value between `<FACT>` and `</FACT>`, or nothing if the text stays plain
     span: str
+    written: int  # how many of `ids` the model has to write
 
 
 class Encoder:
     """Inserts blocks into text that is tokenized once, so that without them the ids are those of the plain text.
 
-    With `blocks=False` the text stays plain, and each `<FACT>` is a branch off it.
+    With `blocks=False` the text stays plain, and each `<FACT>` is a branch off it. With `marked=False` there is no
+    `<FACT>` at all, and a key is the state of the token before the span.
     """
 
     def __init__(
-        self, tokenizer: Any, control: ControlIds, window: int, late_keys: bool = False, blocks: bool = True
+        self,
+        tokenizer: Any,
+        control: ControlIds,
+        window: int,
+        late_keys: bool = False,
+        blocks: bool = True,
+        marked: bool = True,
     ) -> None:
         self.tokenizer, self.control, self.window, self.late_keys = tokenizer, control, window, late_keys
-        self.blocks = blocks
+        self.blocks, self.marked = blocks, marked
         self.start = start_ids(tokenizer)
         self.newline = text_ids(tokenizer, "\n")
 
@@ -75,18 +83,25 @@ class Encoder:
     def probes(self, texts: list[str], max_length: int | None = None) -> list[list[int]]:
         """As `questions`, but a text that ends in "…" is a sentence start, and is queried at `<FACT>`."""
         rows = self.questions([text.removesuffix(START).rstrip() for text in texts], max_length)
+        mark = [self.control.fact] * self.marked
         return [
-            [*ids[:-1], self.control.fact] if text.endswith(START) else ids
-            for text, ids in zip(texts, rows, strict=True)
+            (ids[:-1] + mark or ids) if text.endswith(START) else ids for text, ids in zip(texts, rows, strict=True)
         ]
 
     def question(self, text: str) -> Passage:
         return Passage.prompt(self.questions([text])[0])
 
-    def document(self, document: Document, values: Sequence[str] | None = None, eos: bool = False) -> list[Passage]:
+    def document(
+        self,
+        document: Document,
+        values: Sequence[str] | None = None,
+        eos: bool = False,
+        queries: Sequence[list[int]] | None = None,
+    ) -> list[Passage]:
         """Windows of at most `window` tokens, unless one block needs more, that begin with the title and headings.
 
-        Their keys, taken in order, are the document's facts. `values` replace the spans inside the blocks.
+        Their keys, taken in order, are the document's facts. `values` replace the spans inside the blocks, and
+        `queries` are ids that the model writes before each value.
         """
         head = f"{document.title}\n\n" if document.title else ""
         encoding = tokenize(self.tokenizer, head + document.text, return_offsets_mapping=True)
@@ -104,12 +119,13 @@ class Encoder:
         spaces = [" " if document.text[fact.start - 1 : fact.start] == " " else "" for fact in facts]
         inside = [space + value for space, value in zip(spaces, spans if values is None else values, strict=True)]
         blocks = []
-        for fact, span, value in zip(facts, spans, texts_ids(self.tokenizer, inside), strict=True):
+        contents = zip(queries or [[]] * len(facts), texts_ids(self.tokenizer, inside), strict=True)
+        for fact, span, (query, value) in zip(facts, spans, contents, strict=True):
             before = token_at(fact.start)
             span_end = max(before + 1, bisect_left(starts, fact.end))
             sentence_end = max(span_end, bisect_left(starts, sentences.around(fact.start, fact.end)[1]))
-            block = [self.control.fact, *value, self.control.fact_end] if self.blocks else []
-            blocks.append(_Block(before, span_end, sentence_end, block, span))
+            block = [self.control.fact, *query, *value, self.control.fact_end] if self.blocks and self.marked else []
+            blocks.append(_Block(before, span_end, sentence_end, block, span, 1 + len(query)))
 
         body = bisect_right(ends, 0)
         outline = Outline(document.text)
@@ -138,10 +154,12 @@ class Encoder:
         waiting = blocks[::-1]
         for index in range(first, last):
             while waiting and waiting[-1].before == index:
-                passage.keys.append(len(passage.ids))
-                inserted = waiting.pop().ids
-                passage.extend(inserted[:1], predicted=True)
-                passage.extend(inserted[1:], predicted=False)
+                if not (self.marked or passage.ids):  # a span that begins the text has no token before it
+                    passage.extend(self.newline, predicted=False)
+                passage.keys.append(len(passage.ids) - (not self.marked))
+                block = waiting.pop()
+                passage.extend(block.ids[: block.written], predicted=True)
+                passage.extend(block.ids[block.written :], predicted=False)
             passage.extend([ids[index]], predicted=True)
             length_after[index + 1] = len(passage.ids)
         if self.late_keys:

@@ -134,10 +134,7 @@ class CorpusTask(Task):
             return list(documents)
         found = self._finder(settings["spans"], bare, lambda: system.model)
         if settings["questions"] != "none":
-            for index, outcome in enumerate(self._generator(system).annotate(found)):
-                written = {fact.start: fact for fact in outcome.document.facts or ()}
-                facts = tuple(written.get(fact.start, fact) for fact in found[index].facts or ())
-                found[index] = replace(found[index], facts=facts)
+            found = self._generator(system)._fill(found)
         done = iter(found)
         return [next(done) if document.facts is None else document for document in documents]
 

@@ -6,7 +6,7 @@ Every token is read once: a lookup goes on from the cache, and so does a text th
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import takewhile
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,6 +15,7 @@ from colmlm_hf.corpus.encoding import Passage
 from colmlm_hf.errors import CoLMLMError
 from colmlm_hf.evaluation.system import System
 from colmlm_hf.generation.engines.flat import torch_engine
+from colmlm_hf.generation.methods.written import write_queries
 from colmlm_hf.knowledge.records import Record
 from colmlm_hf.modeling.config import check_backbone
 from colmlm_hf.modeling.losses import logit_rows
@@ -29,7 +30,7 @@ class Score(NamedTuple):
     """Negative log-likelihoods, summed."""
 
     loss: float  # of the predicted text
-    fact_loss: float  # of emitting each <FACT>
+    fact_loss: float  # of emitting each <FACT>, or each written query
     tokens: int
     greedy: bool  # each token of the text was the likeliest
     lookups: list[Record]
@@ -88,6 +89,7 @@ class _Reading:
     def __init__(self, system: System, passages: Sequence[Passage], mask_control: bool) -> None:
         """`passages` are sorted, so each shares the most with the one before it."""
         self.system, self.mask_control, self.fact = system, mask_control, system.control.fact
+        self.pauses = system.base is not None or system.writes_queries  # at each block
         self.rows = [_Row(passage) for passage in passages]
         self.engine = torch_engine(system.model, len(self.rows))
         for index, row in list(enumerate(self.rows))[1:]:
@@ -126,10 +128,10 @@ class _Reading:
                 for index in group:
                     row = self.rows[index]
                     row.read = len(row.stream)
-                    if self.system.base is not None and row.stream[-1] == self.fact:
+                    if self.pauses and row.stream[-1] == self.fact:
                         asking[index] = states[index][-1]
             if asking:
-                self._look_up(asking)
+                (self._write if self.system.writes_queries else self._look_up)(asking)
 
     def _next_stretch(self, row: _Row) -> list[tuple[int, int, bool, _Step]]:
         """Extend the stream up to its next lookup. A target is its state's place, its token, a mask and its step."""
@@ -144,7 +146,7 @@ class _Reading:
             row.stream.append(token)
             row.steps.append(step)
             missed = False
-            if token == self.fact and self.system.base is not None:
+            if token == self.fact and self.pauses:
                 break
         if len(row.stream) > (room := self.system.context_length):
             raise CoLMLMError(
@@ -168,23 +170,46 @@ class _Reading:
         size = logit_rows(self.system.model.device)
         for first in range(0, len(targets), size):
             states, tokens, masks, steps = zip(*targets[first : first + size], strict=True)
-            logits = self.engine.logits(torch.stack(states))
+            stacked = torch.stack(states)
+            if self.system.fuses and self.system.base is not None:
+                stacked = self._method.fused(stacked)[0]
+            logits = self.engine.logits(stacked)
             if masked := [[number] for number, mask in enumerate(masks) if mask]:
-                logits[torch.tensor(masked), torch.tensor(self.system.control)] = -torch.inf
+                logits[torch.tensor(masked), torch.tensor(self.system.model.config.reserved_ids)] = -torch.inf
             for step, loss, greedy in zip(steps, *_losses(logits, tokens), strict=True):
                 step.loss, step.greedy = loss, greedy
 
+    @property
+    def _method(self) -> Any:
+        return self.system.method
+
     def _look_up(self, states: dict[int, Tensor]) -> None:
-        rows = {index: self.rows[index] for index in states}
-        contexts = [[one for one in row.passage.ids[: len(row.steps)] if one != self.fact] for row in rows.values()]
-        found = self.system.method.retrieve(torch.stack(list(states.values())), contexts)
-        for (index, row), (lookup, splice) in zip(rows.items(), found, strict=True):
-            row.stream += splice
-            if not splice:  # the <FACT> goes, and the token before it is read again for its state
-                row.stream.pop()
-                self.engine.roll_back(index, min(2, row.read))
-                row.read = max(0, row.read - 2)
-            row.steps[-1].end, row.steps[-1].lookup = len(row.stream), lookup
+        rows = [self.rows[index] for index in states]
+        contexts = [[one for one in row.passage.ids[: len(row.steps)] if one != self.fact] for row in rows]
+        for index, found in zip(states, self._method.retrieve(torch.stack([*states.values()]), contexts), strict=True):
+            self._splice(index, *found)
+
+    def _write(self, states: dict[int, Tensor]) -> None:
+        """The model writes its own query. With no base, the passage's value follows, whatever it wrote."""
+        system, streams = self.system, {index: self.rows[index].stream for index in states}
+        queries = write_queries(system.model.config, system.tokenizer, self.engine.next_logits, streams)
+        if system.base is None:
+            found = [(None, one.ids if one.text else system.model.config.query_token_ids[1:]) for one in queries]
+        else:
+            found = self._method.answer(queries, list(streams.values()))
+        for index, query, (lookup, splice) in zip(states, queries, found, strict=True):
+            if (step := self.rows[index].steps[-1]).loss is not None:
+                step.loss += query.loss
+            self._splice(index, lookup, splice)
+
+    def _splice(self, index: int, lookup: Record | None, splice: list[int]) -> None:
+        row = self.rows[index]
+        row.stream += splice
+        if not splice:  # the <FACT> goes, and the token before it is read again for its state
+            row.stream.pop()
+            row.read = max(0, row.read - 2)
+        self.engine.keep(index, row.read)
+        row.steps[-1].end, row.steps[-1].lookup = len(row.stream), lookup
 
 
 def _losses(logits: Tensor, tokens: Sequence[int]) -> tuple[list[float], list[bool]]:
@@ -219,6 +244,8 @@ def score(system: System, passages: Sequence[Passage], mask_control: bool = Fals
     """
     if not _fits_engine(system):
         return [_score_alone(system, passage) for passage in passages]
+    if system.fuses:  # it reads no blocks, and looks up at every token
+        passages = [emptied(passage, system, keep_openings=False) for passage in passages]
     groups: list[list[int]] = []
     longest = 0
     for index in sorted(range(len(passages)), key=lambda index: passages[index].ids):

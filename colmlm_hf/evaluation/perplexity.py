@@ -7,6 +7,9 @@ Those tokens are the plain text's: the title and the end of the document count, 
 - `dynamic` has the top hit there, whatever its score.
 - `dynamic_normalised` adds the loss of emitting each <FACT>, without counting it as a token.
 - `dynamic_thresholded` leaves out the block of a miss, as decoding does.
+
+Asker and Rel-LMLM write their own query in each block, and `dynamic_normalised` adds its loss. Cross-attention has no
+blocks, and so no `static`.
 """
 
 from collections.abc import Sequence
@@ -34,7 +37,7 @@ def document_losses(
         return [[next(scores) for _ in own] for own in cut]
 
     variants = {"plain": scored(system.without_base(), False, True)}
-    if system.looks_up:
+    if system.looks_up and not system.fuses:
         variants["static"] = scored(system.without_base(), None, mask_control)
     if system.base is not None:
         variants["dynamic"] = scored(system.at(-float("inf")), True, mask_control)

@@ -13,9 +13,10 @@ from transformers import AutoModelForCausalLM
 from colmlm_hf.annotation.questions import QuestionGenerator
 from colmlm_hf.corpus.encoding import Encoder
 from colmlm_hf.corpus.markup import CONTROL_TOKENS, ControlIds, start_ids, texts_ids
+from colmlm_hf.corpus.queries import QUERY_FORMS
 from colmlm_hf.errors import CoLMLMError
 from colmlm_hf.generation.completion import complete
-from colmlm_hf.generation.methods.continuous import ContinuousQuery
+from colmlm_hf.generation.methods.base import Method
 from colmlm_hf.generation.prompts import left_padded
 from colmlm_hf.generation.rows import continuation
 from colmlm_hf.hub.download import explain_failure
@@ -90,6 +91,14 @@ class System:
         return self.kind not in ("plain", "standard")
 
     @property
+    def writes_queries(self) -> bool:
+        return self.kind in QUERY_FORMS
+
+    @property
+    def fuses(self) -> bool:
+        return self.kind == "cross-attention"
+
+    @property
     def control(self) -> ControlIds:
         return _NO_TOKENS if self.is_plain else self.model.config.control_ids
 
@@ -102,7 +111,7 @@ class System:
         return getattr(self.model.config.get_text_config(), "max_position_embeddings", None) or 4096
 
     @cached_property
-    def method(self) -> ContinuousQuery:
+    def method(self) -> Method:
         assert self.threshold is not None
         return method_of(self.model, self.base, self.threshold)
 

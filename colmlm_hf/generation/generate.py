@@ -13,7 +13,7 @@ from transformers.utils import logging
 from colmlm_hf.errors import CoLMLMError
 from colmlm_hf.generation.logits_processor import FactLogitsProcessor
 from colmlm_hf.generation.loop import DecodingLoop
-from colmlm_hf.generation.methods.continuous import ContinuousQuery
+from colmlm_hf.generation.methods.base import Method
 from colmlm_hf.generation.options import Options
 from colmlm_hf.generation.prompts import left_padded, unpadded
 from colmlm_hf.generation.rows import Row
@@ -34,10 +34,10 @@ def _pad_id(options: Options, config: Any) -> int:
     return [*options.token_ids("pad_token_id"), *options.token_ids("eos_token_id"), config.question_token_id][0]
 
 
-def _add_rows(output: Any, rows: list[Row], tokenizer: Any) -> Any:
+def _add_rows(output: Any, rows: list[Row], method: Method | None) -> Any:
     streams = left_padded([row.stream for row in rows], rows[0].control.question)["input_ids"]
     output["sequences_with_facts"] = streams.to(output.sequences.device)
-    output["lookups"] = [row.citations(tokenizer) for row in rows]
+    output["lookups"] = [method.citations(row) if method else [] for row in rows]
     output["stop_reasons"] = [row.stop_reason for row in rows]
     return output
 
@@ -91,11 +91,11 @@ def generate_without_lookups(model: Any, stock: Callable[..., Any], options: Opt
     _report_full(rows)
     sequences[sequences == config.question_token_id] = _pad_id(options, config)
     sequences[:, :width] = prompt.repeat_interleave(copies, 0)
-    return output if isinstance(output, Tensor) else _add_rows(output, rows, tokenizer=None)
+    return output if isinstance(output, Tensor) else _add_rows(output, rows, method=None)
 
 
 def generate_with_lookups(
-    model: Any, stock: Callable[..., Any], method: ContinuousQuery, options: Options, kwargs: dict[str, Any]
+    model: Any, stock: Callable[..., Any], method: Method, options: Options, kwargs: dict[str, Any]
 ) -> Any:
     config, prompt, streamer = model.config, options["input_ids"], options["streamer"]
     if prompt is None:
@@ -140,7 +140,7 @@ def generate_with_lookups(
         if not generation_config.return_dict_in_generate:
             return sequences
         output = GenerateDecoderOnlyOutput(sequences=sequences, scores=loop.scores or None, logits=loop.logits or None)
-        return _add_rows(output, rows, method.tokenizer)
+        return _add_rows(output, rows, method)
 
     # Processors see a token that is never sampled as the padding, so that penalising it changes nothing.
     visible = left_padded([row.prompt for row in rows[::copies]], config.question_token_id, prompt.shape[1])

@@ -13,9 +13,8 @@ from torch import Tensor
 
 from colmlm_hf.corpus.markup import visible_ids
 from colmlm_hf.generation.engines.base import Engine
-from colmlm_hf.generation.methods.continuous import ContinuousQuery
+from colmlm_hf.generation.methods.base import Found, Method
 from colmlm_hf.generation.rows import Row
-from colmlm_hf.knowledge.records import Record
 
 _MOST_AHEAD = 16
 Reading = tuple[list[int], int]  # a stream, and how many of its last tokens' outcomes to keep
@@ -28,7 +27,7 @@ class _Path:
     row: Row
     read: list[int] = field(default_factory=list)
     outcomes: dict[int, Tensor] = field(default_factory=dict)  # logits, or the state of a query
-    found: dict[int, tuple[Record, list[int]]] = field(default_factory=dict)
+    found: dict[int, Found] = field(default_factory=dict)
 
     def is_query(self, read: list[int]) -> bool:
         return len(read) > len(self.row.stream) and read[-1] == self.row.control.fact
@@ -40,26 +39,26 @@ class _Path:
 class Lookahead:
     """`most_tokens` bounds a row's new visible tokens. With `guessing`, the likeliest token is the one to expect."""
 
+    guesses = True
+
     def __init__(
         self,
         engine: Engine,
-        method: ContinuousQuery,
+        method: Method,
         rows: list[Row],
         most_tokens: int,
         guessing: bool,
         use_cache: bool,
     ) -> None:
         self._engine, self._method, self._most_tokens, self._use_cache = engine, method, most_tokens, use_cache
-        self._guessing = guessing and use_cache and not engine.pads
+        self._guessing = guessing and self.guesses and use_cache and not engine.pads
         self._paths = [_Path(row) for row in rows]
 
     def logits(self, indices: Sequence[int], splices: Mapping[int, list[int]] = {}) -> Tensor:
         """For the next token of each of these rows. `splices` are what some of them end in."""
-        streams = {index: self._paths[index].row.stream for index in indices}
-        self._read(streams, splices)
-        return torch.stack([self._paths[index].outcomes[len(stream)] for index, stream in streams.items()])
+        return torch.stack(self._outcomes({index: self._paths[index].row.stream for index in indices}, splices))
 
-    def look_up(self, asking: Sequence[int], chosen: Mapping[int, int]) -> list[tuple[Record, list[int]]]:
+    def look_up(self, asking: Sequence[int], chosen: Mapping[int, int]) -> list[Found]:
         """Each asking row's lookup and splice. If that takes a pass, the others read their `chosen` tokens in it."""
         paths = self._paths
         waiting = {
@@ -77,6 +76,13 @@ class Lookahead:
         self._engine.drop(index)
         self._paths[index] = _Path(self._paths[index].row)
 
+    def _outcomes(self, streams: Mapping[int, list[int]], splices: Mapping[int, list[int]]) -> list[Tensor]:
+        self._read(streams, splices)
+        return [self._paths[index].outcomes[len(stream)] for index, stream in streams.items()]
+
+    def _wants_state(self, index: int, read: list[int]) -> bool:
+        return self._paths[index].is_query(read)
+
     def _read(self, streams: Mapping[int, list[int]], splices: Mapping[int, list[int]]) -> None:
         readings = {
             index: self._drafted(self._paths[index], stream, splices.get(index, []))
@@ -87,8 +93,9 @@ class Lookahead:
             return
         if self._guessing:
             readings |= self._guesses(readings)
-        reads, counts = ({index: reading[part] for index, reading in readings.items()} for part in (0, 1))
-        asking = {index for index, read in reads.items() if self._paths[index].is_query(read)}
+        reads = {index: read for index, (read, _) in readings.items()}
+        counts = {index: count for index, (_, count) in readings.items()}
+        asking = {index for index, read in reads.items() if self._wants_state(index, read)}
         for index, outcomes in self._engine.outcomes(reads, counts, asking).items():
             self._paths[index].read = reads[index]
             self._paths[index].outcomes.update(enumerate(outcomes, len(reads[index]) - counts[index] + 1))

@@ -9,7 +9,7 @@ from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteria
 from colmlm_hf.generation.engines.base import Engine
 from colmlm_hf.generation.logits_processor import FactLogitsProcessor
 from colmlm_hf.generation.lookahead import Lookahead
-from colmlm_hf.generation.methods.continuous import ContinuousQuery
+from colmlm_hf.generation.methods.base import Method
 from colmlm_hf.generation.rows import Row
 
 
@@ -23,7 +23,7 @@ class DecodingLoop:
         self,
         rows: list[Row],
         engine: Engine,
-        method: ContinuousQuery,
+        method: Method,
         guard: FactLogitsProcessor,
         processors: LogitsProcessorList,
         settings: GenerationConfig,
@@ -37,7 +37,7 @@ class DecodingLoop:
         """Decode after the prompts `visible` [batch, length]; returns the new visible ids."""
         prompt_length, settings = visible.shape[1], self.settings
         most_tokens = settings.max_length - prompt_length
-        self.ahead = Lookahead(
+        self.ahead: Lookahead = (self.method.reader or Lookahead)(
             self.engine, self.method, self.rows, most_tokens, not settings.do_sample, settings.use_cache is not False
         )
         logits = self.ahead.logits(self._live()).to(visible.device)  # [batch, vocabulary]
@@ -45,7 +45,7 @@ class DecodingLoop:
             self._look_up(forced, visible, logits, {})
         while self._live():
             scores, tokens = self._choose(visible, logits)
-            complete = self.method.query_is_complete(torch.cat([visible, tokens[:, None]], 1))
+            complete = self.method.opens_lookup(torch.cat([visible, tokens[:, None]], 1))
             chosen, complete = torch.stack([tokens, complete]).tolist()
             if asking := [index for index in self._live() if complete[index]]:
                 self._look_up(asking, visible, logits, {index: chosen[index] for index in self._live()})

@@ -39,6 +39,12 @@ def check_threshold(threshold: Any) -> float:
     return threshold
 
 
+def check_top_k(k: Any) -> int | None:
+    if k is not None and (type(k) is not int or k < 1):
+        raise CoLMLMError(f"retrieval_top_k is {k!r}. Give a whole number of 1 or more.")
+    return k
+
+
 class Options:
     """Finds an option where stock `generate` does: in the call, its `generation_config`, then the model's own."""
 

@@ -7,10 +7,10 @@ from transformers import StoppingCriteria
 
 
 class FactStoppingCriteria(StoppingCriteria):
-    """True for each row whose last token is `<FACT>`. `config` is the model's `CoLMLMConfig`."""
+    """True for each row whose last token opens a lookup, as `<FACT>` does. `config` is the model's `CoLMLMConfig`."""
 
     def __init__(self, config: Any) -> None:
-        self.fact_token_id = config.fact_token_id
+        self.fact_token_id = config.control_ids.fact
 
     def __call__(self, input_ids: Tensor, scores: Any = None, **kwargs: Any) -> Tensor:
         return input_ids[:, -1] == self.fact_token_id

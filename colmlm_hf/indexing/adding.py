@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from colmlm_hf.corpus.batches import in_batches
 from colmlm_hf.corpus.documents import Document
+from colmlm_hf.corpus.queries import QUERY_FORMS, query_of
 from colmlm_hf.errors import CoLMLMError
 from colmlm_hf.indexing.carrying import carry
 from colmlm_hf.indexing.encoder import KeyEncoder
@@ -34,8 +35,8 @@ class Rules:
     shard: tuple[int, int] | None = None
 
 
-def to_store(document: Document) -> StoredDocument:
-    facts = [StoredFact(span.start, span.end) for span in document.facts or ()]
+def to_store(document: Document, method: str) -> StoredDocument:
+    facts = [StoredFact(span.start, span.end, query=query_of(span, method)) for span in document.facts or ()]
     return StoredDocument(document.id, document.title, document.text, document.metadata, facts)
 
 
@@ -46,8 +47,8 @@ class Indexing:
         self, writer: Writer, encoder: KeyEncoder, options: Rules, progress: Callable[[int, int], None] | None
     ) -> None:
         self.writer, self.encoder, self.options, self.progress = writer, encoder, options, progress
-        self.memory = Memory(writer.private)
-        self.survey = Survey(writer.store, self.memory, options.shard, options.moved)
+        self.memory, self.method = Memory(writer.private), writer.manifest.method
+        self.survey = Survey(writer.store, self.memory, self.method, options.shard, options.moved)
         self.report = Record(added_documents=0, added_facts=0, replaced_documents=0, unchanged_documents=0)
         self.report.update(removed_documents=[], kept_documents=[], kept_edits=[], held_out=[])
         self.text_bytes = self.outgoing_facts = self._done = self._waiting = 0
@@ -55,6 +56,7 @@ class Indexing:
         self._folders: set[tuple[bytes, bytes]] = set()
         self._taken: set[bytes] = set()
         self._bare: list[str] = []
+        self._unasked: list[str] = []
         self._overwritten: list[str] = []
         self._successors: dict[str, StoredDocument] = {}
         self._orphans: list[StoredDocument] = []
@@ -90,7 +92,7 @@ class Indexing:
                 self.survey.problems.append(str(error))
 
     def _to_store(self, document: Document) -> StoredDocument:
-        return to_store(*self.encoder.with_spans([document], self.options.spans))
+        return to_store(self.encoder.with_spans([document], self.options.spans)[0], self.method)
 
     def _read(self, number: int) -> StoredDocument:
         with self.writer.store.reading() as db:
@@ -111,7 +113,7 @@ class Indexing:
         ):
             return report.held_out.append(document.id)
 
-        given = self._to_store(document)
+        given = self._to_store(document) if arrival.unchanged else to_store(document, self.method)
         new = self.memory.hold_out(given)
         if new is not given:
             report.held_out.append(document.id)
@@ -132,6 +134,7 @@ class Indexing:
         report["added_facts"] += len(new.facts)
         self.outgoing_facts += len(old.facts) if old else 0
         self._bare += [new.id] * (not new.facts and new.text == document.text)
+        self._unasked += [new.id] * (self.method in QUERY_FORMS and {fact.query for fact in new.facts} == {None})
         self.text_bytes += len(new.text.encode())
         return self._queue(source, new)
 
@@ -204,6 +207,8 @@ class Indexing:
             (self._overwritten, "Took the source's text in place of what was edited or erased in: {}."),
             (lost, "Gone from the sources, and so removed with their edits: {}."),
             (self._bare, "Nothing can be looked up in these documents, which have no span: {}."),
+            (self._unasked, "The facts of {} have no question or triple, so their sentences are their keys, which "
+             "are found less often. `colmlm annotate` writes questions, and triples with --triples."),
         ]:  # fmt: skip
             if ids:
                 logger.warning(message.format(f"{ids[:10]}{f' and {len(ids) - 10} more' * (len(ids) > 10)}"))

@@ -39,10 +39,15 @@ def check_model(model: Any) -> Any:
     return model.get_base_model()
 
 
-def recipe_for(model: Any, name: str | None) -> KeyRecipe:
+def recipes_of(model: Any) -> set[str]:
     own = KeyRecipe(**model.config.key_recipe)
-    if name not in (None, own.name, "paper"):
-        raise CoLMLMError(f"This model makes no {name!r} keys. Choose from: {', '.join(sorted({own.name, 'paper'}))}.")
+    return {own.name} if own.projection or own.encoded else {own.name, "paper"}
+
+
+def recipe_for(model: Any, name: str | None) -> KeyRecipe:
+    own, names = KeyRecipe(**model.config.key_recipe), recipes_of(model)
+    if name not in (None, *names):
+        raise CoLMLMError(f"This model makes no {name!r} keys. Choose from: {', '.join(sorted(names))}.")
     return own if name in (None, own.name) else KeyRecipe()
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from colmlm_hf.annotation.rules import RULES
 from colmlm_hf.corpus.documents import Document
 from colmlm_hf.errors import CoLMLMError
 from colmlm_hf.indexing.spanning import SpanFinder
@@ -37,11 +38,14 @@ class KeyEncoder:
         return model_for(check_model(self._get_model()), self.base), self.base.tokenizer, recipe_of(self.base)
 
     def with_spans(self, documents: Sequence[Document], spans: str) -> list[Document]:
-        """`spans` names what finds them, for the documents that have none given."""
+        """`spans` names what finds them, for the documents that have none given. Asker's also get their questions."""
         bare = [document for document in documents if document.facts is None]
         gaps = not self.base.manifest.key_recipe.get("blocks", True)
         found = iter(self._finder(spans, bare, lambda: self._parts()[0], gaps) if bare else ())
-        return [next(found) if document.facts is None else document for document in documents]
+        spanned = [next(found) if document.facts is None else document for document in documents]
+        if self.base.manifest.method == "asker" and spans != RULES:
+            return self._finder.with_questions(spanned, lambda: self._parts()[0])
+        return spanned
 
     def keys(self, documents: Sequence[StoredDocument], advance: Advance | None = None) -> list[Keys]:
         """For each document, the keys of its facts that have none."""

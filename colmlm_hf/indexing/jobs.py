@@ -137,7 +137,7 @@ def add_note(
     row = {"title": title, "text": text, "facts": [{"start": one.start, "end": one.end} for one in spans] or None}
     document = parse_document(row, "The sentence")
     (spanned,) = encoder.with_spans([document], spanning.recorded(base._store))
-    note = replace(to_store(spanned), source_hash=bytes.fromhex(document.content_hash()))
+    note = replace(to_store(spanned, base.manifest.method), source_hash=bytes.fromhex(document.content_hash()))
     if not note.facts:
         raise CoLMLMError("No fact was found in the sentence. Say which words to look up with --value.")
     with writing(base) as writer:

@@ -11,16 +11,17 @@ from colmlm_hf.corpus.encoding import Encoder, Passage
 from colmlm_hf.corpus.outline import Outline
 from colmlm_hf.corpus.sentences import Sentences
 from colmlm_hf.errors import CoLMLMError
+from colmlm_hf.indexing.written_keys import written_keys
 from colmlm_hf.knowledge.rows import StoredDocument, StoredFact
 from colmlm_hf.modeling.keys import KeyRecipe
-from colmlm_hf.modeling.states import pool, read_states
+from colmlm_hf.modeling.states import pool, projected, read_states
 
 
 def passages_of(model: Any, tokenizer: Any, recipe: KeyRecipe, document: StoredDocument) -> list[Passage]:
     """What the model has to read for the keys that are missing: no other window, and nothing after the last key."""
     context = model.config.context_length
     window = min(recipe.window or context, context)
-    encoder = Encoder(tokenizer, model.config.control_ids, window, recipe.late_weight > 0, recipe.blocks)
+    encoder = Encoder(tokenizer, model.config.control_ids, window, recipe.late_weight > 0, recipe.blocks, recipe.marked)
     passages, missing = [], (fact.read is None for fact in document.facts)
     for passage in encoder.document(document.plain()):
         if any(wanted := list(islice(missing, len(passage.keys)))):
@@ -50,6 +51,20 @@ def missing_keys(
 
     `advance` is told how many more keys are done.
     """
+    if recipe.encoded:
+        keys, reads = written_keys(model, documents, advance)
+    else:
+        keys, reads = _state_keys(model, tokenizer, recipe, documents, advance)
+    return list(zip(np.split(keys, np.cumsum([len(one) for one in reads])[:-1]), reads, strict=False))
+
+
+def _state_keys(
+    model: Any,
+    tokenizer: Any,
+    recipe: KeyRecipe,
+    documents: Sequence[StoredDocument],
+    advance: Callable[[int], None] | None,
+) -> tuple[np.ndarray, list[list[tuple[int, int]]]]:
     passages, subjects, surroundings, reads = [], [], [], []
     for document in documents:
         text, facts = document.text, [fact for fact in document.facts if fact.read is None]
@@ -64,14 +79,14 @@ def missing_keys(
         passages += own
     keys = np.zeros((0, recipe.dimension(model.config.text_config.hidden_size)), np.float32)
     if passages:
-        states, late = read_states(model, passages, advance)
+        states, late = (projected(model, recipe, part) for part in read_states(model, passages, advance))
         pooled = None
         if recipe.pooled_weight:
             places = {subject: place for place, subject in enumerate(dict.fromkeys(subjects))}
             pooled = pool(model, tokenizer, surroundings)
             pooled += pool(model, tokenizer, list(places))[[places[subject] for subject in subjects]]
         keys = recipe.vectors(states, late if recipe.late_weight else None, pooled).cpu().numpy()
-    return list(zip(np.split(keys, np.cumsum([len(one) for one in reads])[:-1]), reads, strict=False))
+    return keys, reads
 
 
 def document_keys(model: Any, tokenizer: Any, recipe: KeyRecipe, documents: Sequence[Document]) -> list[np.ndarray]:

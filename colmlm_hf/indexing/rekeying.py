@@ -57,11 +57,11 @@ def draft_for(
 
     `spans` names what finds the spans anew, if anything is to.
     """
-    from colmlm_hf.indexing.creating import recipe_for, start_base
+    from colmlm_hf.indexing.creating import recipe_for, recipes_of, start_base
     from colmlm_hf.indexing.keys import missing_keys
 
-    # A base with the paper's keys keeps that recipe; any other follows the model.
-    name = "paper" if source.manifest.key_recipe["name"] == "paper" else None
+    # A base with the paper's keys keeps that recipe if the model makes such keys; any other follows the model.
+    name = "paper" if source.manifest.key_recipe["name"] == "paper" and "paper" in recipes_of(model) else None
     recipe = recipe_for(model, name)
     with source.store.reading() as db:
         job, inherited = ["rekey", state(db, "contents"), model.config.key_space, spans], inheritance(db)

@@ -11,6 +11,7 @@ from colmlm_hf.corpus.outline import Outline
 from colmlm_hf.knowledge.rows import StoredDocument, StoredFact
 
 GAP = "[…]"  # stands where text was erased
+_WORD = re.compile(r"\w+")
 _CORE = re.compile(r"\b(?!and\b|s\b)\w(?s:.*)(?<!\band)(?<=\w)\b")
 
 
@@ -83,8 +84,26 @@ def rewritten(document: StoredDocument, given: Iterable[Change], title: str | No
     for change, shift in zip(changes, growth, strict=False):
         if change.value:
             start = change.start + shift
-            facts.append(StoredFact(start, start + len(change.value), change.fact_id, edited=True, keys=[]))
-    return replace(document, title=title, text=text, facts=sorted(facts, key=lambda fact: fact.start))
+            query = next(
+                (one.query for one in document.facts if one.start < change.end and change.start < one.end), None
+            )
+            facts.append(StoredFact(start, start + len(change.value), change.fact_id, True, keys=[], query=query))
+    new = replace(document, title=title, text=text, facts=sorted(facts, key=lambda fact: fact.start))
+    if any(fact.query for fact in facts):
+        _cut_queries(document, new, changes)
+    return new
+
+
+def _cut_queries(old: StoredDocument, new: StoredDocument, changes: list[Change]) -> None:
+    """One fact's query may give another's value away. It loses the changed phrases, and the words that have gone."""
+    before, after = (set(_WORD.findall(f"{one.title} {one.text}".lower())) for one in (old, new))
+    kept = " ".join([new.title, *(change.value or "" for change in changes)]).lower()
+    phrases = {phrase for change in changes if (phrase := old.text[change.start : change.end].lower()) not in kept}
+    if gone := sorted(phrases | (before - after), key=len, reverse=True):
+        pattern = re.compile(rf"(?<![^\W_])(?:{'|'.join(map(re.escape, gone))})(?![^\W_])", re.IGNORECASE)
+        for fact in new.facts:
+            if fact.query and (query := pattern.sub(GAP, fact.query)) != fact.query:
+                fact.query, fact.read, fact.keys = query, None, []
 
 
 def _first_line(text: str) -> str:

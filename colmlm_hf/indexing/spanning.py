@@ -7,6 +7,7 @@ from typing import Any
 
 from colmlm_hf.annotation.gaps import fill_gaps
 from colmlm_hf.annotation.mending import mend
+from colmlm_hf.annotation.questions import QuestionGenerator
 from colmlm_hf.annotation.rules import RULES, with_rules, with_spans
 from colmlm_hf.annotation.spans import SpanAnnotator
 from colmlm_hf.corpus.documents import Document, Fact
@@ -40,6 +41,15 @@ class SpanFinder:
 
     def __init__(self) -> None:
         self._annotators: dict[tuple[str, str, str], SpanAnnotator] = {}
+        self._generator: QuestionGenerator | None = None
+
+    def with_questions(self, documents: list[Document], get_model: Any) -> list[Document]:
+        """By the starter's generator, for the facts that have none."""
+        if all(fact.question for document in documents for fact in document.facts or ()):
+            return documents
+        model = get_model()
+        self._generator = self._generator or QuestionGenerator(device=str(model.device), dtype=str(model.dtype))
+        return self._generator._fill(documents)
 
     def __call__(self, name: str, documents: Sequence[Document], get_model: Any, gaps: bool = False) -> list[Document]:
         """An annotator runs where the model does.

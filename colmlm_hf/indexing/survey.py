@@ -50,6 +50,7 @@ def _heads(db: sqlite3.Connection, column: str, key: bytes | None) -> list[Head]
 class Survey:
     store: Store
     memory: Memory
+    method: str
     shard: tuple[int, int] | None
     moved: bool  # whether a source may take over an id from another
     problems: list[str] = field(default_factory=list)
@@ -65,7 +66,7 @@ class Survey:
             with self.store.reading() as db:
                 heads = [self._stored(db, source, document) for document in batch]
             for document, head in zip(batch, heads, strict=True):
-                content = bytes.fromhex(document.content_hash())
+                content = bytes.fromhex(document.content_hash(self.method))
                 yield Arrival(
                     document, content, head, bool(head and self.memory.same_source(head.source_hash, content))
                 )

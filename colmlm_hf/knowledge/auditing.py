@@ -33,7 +33,7 @@ def in_documents(store: Store, text: str) -> Iterator[Record]:
             with store.reading() as db:
                 parts = dict(zip(("id", "title", "metadata", "text"), read_texts(db, number), strict=True))
             places = [place for place, part in parts.items() if wanted.search(_plain(str(part)))]
-            yield Record(document_id=parts["id"], file=None, place=" and ".join(places) or "metadata")
+            yield Record(document_id=parts["id"], file=None, place=" and ".join(places) or "metadata or a fact's query")
 
 
 def _holds(path: Path, spellings: set[bytes]) -> bool:

@@ -25,9 +25,13 @@ class Record(dict[str, Any]):
         return self[name]
 
 
-def lookup_record(found: list[Record], threshold: float) -> Record:
-    """The lookup with these candidates. A miss keeps the score alone, so that it cannot be read as support."""
+def lookup_record(found: list[Record], threshold: float, listed: bool = False) -> Record:
+    """The lookup with these candidates, which it has only if they are to be `listed`.
+
+    A miss keeps the score alone, so that it cannot be read as support.
+    """
     best = found[0] if found else Record(score=-1.0, approximate=False)
     hit = bool(found) and best.score >= threshold
     citation = {name: best[name] if hit else None for name in CITATION_FIELDS}
-    return Record(hit=hit, score=best.score, approximate=best.approximate, position=0, **citation, used=False)
+    lookup = Record(hit=hit, score=best.score, approximate=best.approximate, position=0, **citation, used=False)
+    return Record(lookup, candidates=found) if listed else lookup

@@ -26,6 +26,7 @@ class StoredFact:
     edited: bool = False
     read: tuple[int, int] | None = None  # the characters that its keys were computed from; None if it has no key
     keys: list[bytes] | None = None  # None leaves the stored ones
+    query: str | None = None  # the text that Asker's or Rel-LMLM's key is made of
 
 
 @dataclass
@@ -41,7 +42,7 @@ class StoredDocument:
     number: int | None = None  # of the row that it was read from, and that storing it replaces
 
     def plain(self) -> Document:
-        facts = tuple(Fact(fact.start, fact.end) for fact in self.facts)
+        facts = tuple(Fact(fact.start, fact.end, fact.query) for fact in self.facts)
         return Document(self.id, self.title, self.text, facts, self.metadata)
 
 
@@ -49,14 +50,18 @@ def digest(text: str) -> bytes:
     return hashlib.sha256(text.encode(errors="surrogatepass")).digest()[:16]
 
 
-def read_texts(db: sqlite3.Connection, number: int) -> tuple[str, str, dict[str, Any], str]:
-    """A document's id, title, metadata and text."""
+def _texts(db: sqlite3.Connection, number: int) -> tuple[str, str, dict[str, Any], str, list[str | None]]:
     try:
         label, text = db.execute("SELECT label, text FROM texts WHERE number = ?", (number,)).fetchone()
-        document_id, title, metadata = json.loads(label)
-        return document_id, title, metadata, text.decode()
+        document_id, title, metadata, *queries = json.loads(label)
+        return document_id, title, metadata, text.decode(), queries
     except (TypeError, ValueError):
         raise CoLMLMError("The base holds a damaged document. Run `colmlm kb verify`.") from None
+
+
+def read_texts(db: sqlite3.Connection, number: int) -> tuple[str, str, dict[str, Any], str]:
+    """A document's id, title, metadata and text."""
+    return _texts(db, number)[:4]
 
 
 def find_document(db: sqlite3.Connection, document_id: str) -> int | None:
@@ -65,7 +70,7 @@ def find_document(db: sqlite3.Connection, document_id: str) -> int | None:
 
 
 def read_document(db: sqlite3.Connection, number: int, with_keys: bool = False) -> StoredDocument:
-    document_id, title, metadata, text = read_texts(db, number)
+    document_id, title, metadata, text, queries = _texts(db, number)
     query = "SELECT source, source_hash, changed FROM documents WHERE number = ?"
     source, source_hash, changed = db.execute(query, (number,)).fetchone()
     query = "SELECT start, end, id, edited, read_start, read_end FROM facts WHERE document = ? ORDER BY start"
@@ -73,6 +78,8 @@ def read_document(db: sqlite3.Connection, number: int, with_keys: bool = False) 
         StoredFact(start, end, fact_id, bool(edited), None if last is None else (first, last))
         for start, end, fact_id, edited, first, last in db.execute(query, (number,))
     ]
+    for fact, written in zip(facts, queries, strict=False):
+        fact.query = written
     for fact in facts if with_keys else ():
         fact.keys = [blob for (blob,) in db.execute("SELECT vector FROM live_keys WHERE fact = ?", (fact.id,))]
     return StoredDocument(document_id, title, text, metadata, facts, source, source_hash, bool(changed), number)

@@ -57,7 +57,8 @@ def put_document(db: sqlite3.Connection, document: StoredDocument) -> None:
         remove_document(db, document.number, [fact.id for fact in document.facts if fact.keys is None])
     number = document.number = state(db, "last_document") + 1
     fact_ids, key_ids = count(state(db, "last_fact") + 1), count(state(db, "last_key") + 1)
-    label = json.dumps([document.id, document.title, document.metadata], ensure_ascii=False)
+    queries = [fact.query for fact in document.facts]  # users' text too, so they lie where it can be erased
+    label = json.dumps([document.id, document.title, document.metadata, *queries * any(queries)], ensure_ascii=False)
     texts = label.encode(errors="backslashreplace"), document.text.encode()
     db.execute("INSERT INTO main.texts VALUES (?, ?, ?)", (number, *texts))
     row = number, digest(document.id), document.source, document.source_hash, document.changed

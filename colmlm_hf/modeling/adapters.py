@@ -12,11 +12,13 @@ from colmlm_hf.modeling.config import FORMAT_VERSION, check_format
 from colmlm_hf.modeling.keys import KeyRecipe
 from colmlm_hf.modeling.remote_code import AUTO_MAP, write_remote_code
 from colmlm_hf.modeling.saving import ADAPTER_SETTINGS, Origin
+from colmlm_hf.modeling.switching import add_query_tokens
 
 _WEIGHTS = "adapter_model.safetensors"
 _PARTS = {"pooling": "pooling.safetensors", "ranker": "ranker.safetensors"}  # of a model whose key recipe has them
 FILES = (ADAPTER_SETTINGS, "adapter_config.json", _WEIGHTS, *_PARTS.values())
-_FIELDS = ("method", "key_recipe", "key_space", "earlier_key_spaces", "retrieval_threshold", "provenance")
+_METHOD = ("method", "frozen_encoder", "query_length", "attended_facts")
+_FIELDS = (*_METHOD, "key_recipe", "key_space", "earlier_key_spaces", "retrieval_threshold", "provenance")
 
 
 def read_settings(folder: Path) -> dict[str, Any]:
@@ -26,13 +28,18 @@ def read_settings(folder: Path) -> dict[str, Any]:
 
 
 def add_lora(model: Any, rank: int, alpha: int, target_modules: list[str] | str) -> Any:
-    """Wrap `model` for PEFT training of LoRA and of the control tokens' rows."""
+    """Wrap `model` for PEFT training of LoRA, of the control tokens' rows, and of all that we add to the backbone."""
     from peft import LoraConfig, get_peft_model
 
-    ids = list(model.config.control_ids)
+    ids = model.config.reserved_ids
     rows = ids if model.config.tie_word_embeddings else {"embed_tokens": ids, "lm_head": ids}
     config = LoraConfig(
-        r=rank, lora_alpha=alpha, target_modules=target_modules, trainable_token_indices=rows, task_type="CAUSAL_LM"
+        r=rank,
+        lora_alpha=alpha,
+        target_modules=target_modules,
+        trainable_token_indices=rows,
+        modules_to_save=[name for name in ("projection", "fusion") if getattr(model, name) is not None] or None,
+        task_type="CAUSAL_LM",
     )
     try:
         return get_peft_model(model, config, revision=model._origin and model._origin.revision)
@@ -69,16 +76,17 @@ def store_in_half_precision(folder: Path) -> None:
 
 
 @torch.no_grad()
-def apply_adapter(model: Any, folder: Path, trainable: bool = False) -> Any:
+def apply_adapter(model: Any, tokenizer: Any, folder: Path, trainable: bool = False) -> Any:
     """`model`, the adapter's backbone in fp32, in a PEFT wrapper with the adapter and its settings."""
     from peft import PeftModel
 
     if not (folder / _WEIGHTS).is_file():  # PEFT would fall back on a pickle
         raise CoLMLMError(f"The adapter in {folder} has no {_WEIGHTS}. Copy the whole folder again.")
     settings = read_settings(folder)
-    wrapped = PeftModel.from_pretrained(model, str(folder), torch_device="cpu", is_trainable=trainable)
+    model.config.update({name: settings.get(name) for name in _FIELDS})
+    add_query_tokens(model, tokenizer, settings["method"])
     model._set_key_recipe(KeyRecipe(**settings["key_recipe"]))
+    model._set_fusion()
     for part, path in _parts(model, folder):
         part.load_state_dict(load_file(path))
-    model.config.update({name: settings.get(name) for name in _FIELDS})
-    return wrapped
+    return PeftModel.from_pretrained(model, str(folder), torch_device="cpu", is_trainable=trainable)

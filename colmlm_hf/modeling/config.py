@@ -47,7 +47,10 @@ class CoLMLMConfig(configuration_utils.PreTrainedConfig):
         text_config: The backbone's configuration. Its vocabulary includes the control tokens.
         fact_token_id, fact_end_token_id, question_token_id: `<FACT>`, `</FACT>` and `<FACT-q>`; by default the last
             three ids of the vocabulary.
-        method: "colmlm", or "standard" for the baseline that was trained without blocks and looks nothing up.
+        method: "colmlm", "asker", "relational", "cross-attention", or "standard", which looks nothing up.
+        frozen_encoder: For the three in between: the `name`, `revision`, `dimension` and `task` of their frozen encoder.
+        query_token_ids, query_length: The tokens around a written query's parts, and the most that it may have.
+        attended_facts: How many facts cross-attention retrieves at each step.
         key_recipe: The fields of a `KeyRecipe`; by default the paper's.
         key_space: Names the weights that make the keys. Training renews it, and a knowledge base records it.
         earlier_key_spaces: Those of the models that this one was trained from.
@@ -65,6 +68,10 @@ class CoLMLMConfig(configuration_utils.PreTrainedConfig):
     fact_end_token_id: int | None = None
     question_token_id: int | None = None
     method: str = "colmlm"
+    frozen_encoder: dict[str, Any] | None = None
+    query_token_ids: list[int] | None = None
+    query_length: int | None = None
+    attended_facts: int | None = None
     key_recipe: dict[str, Any] | None = None
     key_space: str | None = None
     earlier_key_spaces: list[str] | None = None
@@ -86,7 +93,14 @@ class CoLMLMConfig(configuration_utils.PreTrainedConfig):
 
     @property
     def control_ids(self) -> ControlIds:
-        return ControlIds(*(getattr(self, f"{name}_token_id") for name in ControlIds._fields))
+        """Where queries are written, their first token opens a block in place of `<FACT>`."""
+        opening, fact_end, question = self.reserved_ids[:3]
+        return ControlIds((self.query_token_ids or [opening])[0], fact_end, question)
+
+    @property
+    def reserved_ids(self) -> list[int]:
+        """All that are never visible text."""
+        return [*(getattr(self, f"{name}_token_id") for name in ControlIds._fields), *(self.query_token_ids or ())]
 
     @property
     def is_starter(self) -> bool:

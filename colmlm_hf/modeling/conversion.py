@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -29,11 +30,17 @@ def _has_control_tokens(tokenizer: Any) -> bool:
     return set(CONTROL_TOKENS) <= tokenizer.get_added_vocab().keys()
 
 
-def _add_control_tokens(tokenizer: Any) -> list[int]:
-    tokenizer.add_special_tokens({"extra_special_tokens": list(CONTROL_TOKENS)}, replace_extra_special_tokens=False)
+def add_tokens(tokenizer: Any, names: Sequence[str]) -> list[int]:
+    tokenizer.add_special_tokens({"extra_special_tokens": list(names)}, replace_extra_special_tokens=False)
     if tokenizer.pad_token is None:
         tokenizer.pad_token = tokenizer.eos_token
-    return tokenizer.convert_tokens_to_ids(list(CONTROL_TOKENS))
+    return tokenizer.convert_tokens_to_ids(list(names))
+
+
+def start_as(model: Any, tokenizer: Any, ids: list[int], stand_ins: Sequence[str]) -> None:
+    sources = [text_ids(tokenizer, text)[-1] for text in stand_ins]
+    for table in (model.get_input_embeddings(), model.get_output_embeddings()):
+        table.weight.data[ids] = table.weight.data[sources]
 
 
 def _config(text_config: Any, ids: list[int], **fields: Any) -> CoLMLMConfig:
@@ -66,14 +73,12 @@ def from_backbone(backbone: Any, tokenizer: Any = None, **options: Any) -> tuple
             tokenizer = load_tokenizer(backbone, **options)
 
     trained = _has_control_tokens(tokenizer)
-    ids = _add_control_tokens(tokenizer)
+    ids = add_tokens(tokenizer, CONTROL_TOKENS)
     if max(ids) >= plain.config.vocab_size:
         plain.resize_token_embeddings(max(ids) + 1, mean_resizing=False)
         trained = False
     if not trained:
-        stand_ins = [text_ids(tokenizer, text)[-1] for text in _STAND_INS]
-        for table in (plain.get_input_embeddings(), plain.get_output_embeddings()):
-            table.weight.data[ids] = table.weight.data[stand_ins]
+        start_as(plain, tokenizer, ids, _STAND_INS)
 
     config = _config(
         plain.config,
@@ -120,7 +125,7 @@ def from_architecture(architecture: str, tokenizer: Any = None, **overrides: Any
     preset = json.loads(find_preset("modeling", architecture, ".json").read_bytes())
     if tokenizer is None:
         tokenizer = load_tokenizer(preset["tokenizer"]) if preset.get("tokenizer") else byte_tokenizer()
-    ids = _add_control_tokens(tokenizer)
+    ids = add_tokens(tokenizer, CONTROL_TOKENS)
     special = {"bos_token_id": tokenizer.bos_token_id, "eos_token_id": tokenizer.eos_token_id}
     size = max(len(tokenizer), preset["text_config"].get("vocab_size", 0))
     text_config = AutoConfig.for_model(**{**preset["text_config"], **special, "vocab_size": size, **overrides})

@@ -62,9 +62,16 @@ def _check(model: Any, base: KnowledgeBaseReader) -> None:
     remedy = (
         "Use the base's own model (`kb.load_model()`, or no --model), or move the base to this one with `kb rekey`."
     )
-    same = config.key_space == manifest.key_space
+    if manifest.method != config.method:
+        raise CoLMLMError(
+            f"The base at {base.folder} is for the method {manifest.method}, and this model's is {config.method}. "
+            f"{remedy}"
+        )
+    own = KeyRecipe(**config.key_recipe)
+    same = config.key_space == manifest.key_space or bool(recipe.encoded)  # such keys are the text encoder's alone
     related = same or manifest.key_space in config.earlier_key_spaces
-    fits = manifest.dimension == recipe.dimension(config.text_config.hidden_size) and manifest.method == config.method
+    fits = manifest.dimension == recipe.dimension(config.text_config.hidden_size)
+    fits &= (recipe.projection, recipe.encoded) == (own.projection, own.encoded)
     lacks = (recipe.pooled_weight and model.pooling is None) or (recipe.reranked and model.ranker is None)
     if not related or not fits or lacks:
         raise CoLMLMError(f"The base at {base.folder} was made by another model. {remedy}")
@@ -72,6 +79,8 @@ def _check(model: Any, base: KnowledgeBaseReader) -> None:
     cosine = float((question_queries(model, base.tokenizer, recipe, texts) * keys).sum(1).min())
     if same and cosine >= _MIN_PROBE_COSINE:
         return
+    if recipe.encoded:
+        raise CoLMLMError(f"The base at {base.folder} was made with another text encoder. {remedy}")
     drift = f"This model has been trained or changed since it made the base at {base.folder}"
     drift += f" (its probe keys agree to a cosine of {cosine:.3f})."
     if not base.allow_stale_keys:

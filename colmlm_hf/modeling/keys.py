@@ -26,6 +26,9 @@ class KeyRecipe:
     window: int | None = None  # the tokens of a document that are read at once; None is the model's context
     blocks: bool = True  # whether a document is read with its facts' blocks in it, or as plain text
     reranked: int = 0  # how many of the nearest facts the model's ranker scores anew
+    projection: int = 0  # the size that a learned matrix brings states to
+    marked: bool = True  # whether a state is read at `<FACT>`, or at the token before the span
+    encoded: int = 0  # the size of keys that the text encoder makes of written queries, with no state in them
 
     @classmethod
     def named(cls, name: str) -> "KeyRecipe":
@@ -34,7 +37,7 @@ class KeyRecipe:
         return _RECIPES[name]
 
     def dimension(self, hidden_size: int) -> int:
-        return hidden_size * (2 if self.pooled_weight else 1)
+        return self.encoded or (self.projection or hidden_size) * (2 if self.pooled_weight else 1)
 
     def vectors(self, states: Tensor, late: Tensor | None = None, pooled: Tensor | None = None) -> Tensor:
         """Unit vectors whose inner product is the weighted mean of the states' cosine and the pooled cosine."""
@@ -42,6 +45,7 @@ class KeyRecipe:
         if late is not None:
             vectors = normalize(vectors.lerp(normalize(late.float(), dim=-1), self.late_weight), dim=-1)
         if pooled is not None:
+            pooled = pooled[..., -vectors.shape[-1] :]  # the widest axes of the embeddings, under a projection
             parts = [(1 - self.pooled_weight) ** 0.5 * vectors, self.pooled_weight**0.5 * normalize(pooled, dim=-1)]
             vectors = torch.cat(parts, dim=-1)
         return vectors

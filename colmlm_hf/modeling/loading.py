@@ -49,7 +49,7 @@ def load_trainable_adapter(folder: Path, rank: int, alpha: int, target_modules: 
     """An adapter in its PEFT wrapper, to be trained further. It keeps its shape, which the arguments have to match."""
     with explain_failure("model", folder):
         model, tokenizer = _load_backbone(folder)
-        wrapped = apply_adapter(model, folder, trainable=True)
+        wrapped = apply_adapter(model, tokenizer, folder, trainable=True)
     own = wrapped.active_peft_config
     modules = {name.rpartition(".")[2] for name in own.target_modules}
     if (own.r, own.lora_alpha) != (rank, alpha) or set(target_modules or modules) != modules:
@@ -62,7 +62,7 @@ def load_trainable_adapter(folder: Path, rank: int, alpha: int, target_modules: 
 
 def _load_adapter(folder: Path, dtype: torch.dtype, **access: Any) -> tuple[CoLMLMForCausalLM, Any]:
     model, tokenizer = _load_backbone(folder, **access)
-    model = apply_adapter(model, folder).merge_and_unload().requires_grad_(True).eval()
+    model = apply_adapter(model, tokenizer, folder).merge_and_unload().requires_grad_(True).eval()
     model.name_or_path = model.config.name_or_path = str(folder)
     model._remember_origin(folder)
     # Not `model.to(dtype)`: the rotary frequencies stay in fp32, as when transformers loads in a lower precision.

@@ -1,9 +1,11 @@
 """The model's methods that use a knowledge base."""
 
 from collections.abc import Sequence
+from contextlib import closing
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 from transformers import GenerationMixin
 from transformers.utils import logging
@@ -16,14 +18,19 @@ from colmlm_hf.generation.engines.compiled import CompiledEngine
 from colmlm_hf.generation.engines.flat import torch_engine
 from colmlm_hf.generation.engines.halved import HalvedEngine
 from colmlm_hf.generation.generate import generate_with_lookups, generate_without_lookups
+from colmlm_hf.generation.methods.base import Found, Method
 from colmlm_hf.generation.methods.continuous import ContinuousQuery
-from colmlm_hf.generation.options import Options, check_threshold
+from colmlm_hf.generation.methods.fused import FusedValues
+from colmlm_hf.generation.methods.written import WrittenQuery
+from colmlm_hf.generation.options import Options, check_threshold, check_top_k
 from colmlm_hf.generation.prompts import unpadded
 from colmlm_hf.knowledge.reader import KnowledgeBaseReader, as_base
 from colmlm_hf.knowledge.records import Record, lookup_record
+from colmlm_hf.modeling.fusion import fuse
 from colmlm_hf.modeling.key_space import default_threshold, model_for, recipe_of
 from colmlm_hf.modeling.ranker import best_facts
 from colmlm_hf.modeling.states import make_queries, question_queries, read_states
+from colmlm_hf.modeling.text_encoder import TextEncoder
 
 logger = logging.get_logger("transformers.colmlm")
 
@@ -46,12 +53,21 @@ def prepare(model: Any, knowledge_base: Any, threshold: float | None) -> tuple[A
     return model, base, default_threshold(model, base) if threshold is None else check_threshold(threshold)
 
 
-def method_of(model: Any, base: KnowledgeBaseReader, threshold: float) -> ContinuousQuery:
-    def search(states: Tensor, contexts: Sequence[str]) -> list[list[Record]]:
-        queries = make_queries(model, base.tokenizer, recipe_of(base), states, contexts)
-        return best_facts(model, base, queries, contexts, k=1, are_questions=False)
+def method_of(model: Any, base: KnowledgeBaseReader, threshold: float, top_k: int | None = None) -> Method:
+    config, recipe = model.config, recipe_of(base)
+    k = check_top_k(top_k) or config.attended_facts or 1
 
-    return ContinuousQuery(model.config, base.tokenizer, search, threshold)
+    def search(states: Tensor, texts: Sequence[str]) -> list[list[Record]]:
+        if recipe.encoded:
+            queries = TextEncoder.of(config, model.device)(texts).numpy()
+        else:
+            queries = make_queries(model, base.tokenizer, recipe, states, texts)
+        return best_facts(model, base, queries, texts, k, are_questions=False)
+
+    parts = config, base.tokenizer, search, threshold, top_k is not None
+    if config.method == "cross-attention":
+        return FusedValues(partial(fuse, model), *parts)
+    return (WrittenQuery if recipe.encoded else ContinuousQuery)(*parts)
 
 
 class LookupMixin(GenerationMixin):
@@ -75,6 +91,7 @@ class LookupMixin(GenerationMixin):
             knowledge_base: A `KnowledgeBase`, its folder or its Hub id. Without one, lookups are off.
             lookup: "auto" leaves it to the model, "force" also looks up before the first token, and "off" never does.
             retrieval_threshold: The score under which a lookup is a miss; by default the model's own.
+            retrieval_top_k: Gives each lookup its best k facts as `candidates`. Cross-attention attends to that many.
 
         Returns:
             The prompt as given, followed by visible text with no blocks. `return_dict_in_generate=True` adds, by row,
@@ -84,39 +101,46 @@ class LookupMixin(GenerationMixin):
         if inputs is not None:
             kwargs["input_ids"] = inputs
         options = Options(self, kwargs)
-        threshold = kwargs.pop("retrieval_threshold", None)
+        given = [name for name in ("retrieval_threshold", "retrieval_top_k") if kwargs.pop(name, None) is not None]
         kwargs.pop("lookup", None)
         try:
             if options.lookup_mode(has_base=knowledge_base is not None) == "off":
-                if threshold is not None:
-                    logger.warning("retrieval_threshold has no effect, because lookups are off.")
+                for name in given:
+                    logger.warning(f"{name} has no effect, because lookups are off.")
                 if knowledge_base is not None and options["stop_strings"] and options["tokenizer"] is None:
                     kwargs["tokenizer"] = as_base(knowledge_base).tokenizer
                 return self._generate_plain(options, kwargs)
             options.refuse_unsupported()
             model, base, threshold = prepare(self, knowledge_base, options["retrieval_threshold"])
-            stock = partial(GenerationMixin.generate, model)
-            return generate_with_lookups(model, stock, method_of(model, base, threshold), options, kwargs)
+            method = method_of(model, base, threshold, options["retrieval_top_k"])
+            return generate_with_lookups(model, partial(GenerationMixin.generate, model), method, options, kwargs)
         except BaseException:
             if options["streamer"] is not None:
                 options["streamer"].end()  # or its reader, in another thread, would wait for ever
             raise
 
-    def ask(self, questions: str | Sequence[str], knowledge_base: Any, retrieval_threshold: float | None = None) -> Any:
-        """Answer each question with one lookup, at `<FACT-q>`, and no decoding.
+    def ask(
+        self,
+        questions: str | Sequence[str],
+        knowledge_base: Any,
+        retrieval_threshold: float | None = None,
+        retrieval_top_k: int | None = None,
+    ) -> Any:
+        """Answer each question with one lookup, at `<FACT-q>` or through the text encoder, and no decoding.
 
         Returns a list of `{"question", "answer", "lookups"}`, or one for a single string. The answer is the hit's
         value, or None after a miss.
         """
         if isinstance(questions, str):
-            return self.ask([questions], knowledge_base, retrieval_threshold)[0]
+            return self.ask([questions], knowledge_base, retrieval_threshold, retrieval_top_k)[0]
+        k = check_top_k(retrieval_top_k)
         model, base, threshold = prepare(self, knowledge_base, retrieval_threshold)
         questions = list(questions)
         if not questions:
             return []
         queries = question_queries(model, base.tokenizer, recipe_of(base), questions)
-        found = best_facts(model, base, queries, questions, k=1, are_questions=True)
-        lookups = [lookup_record(best, threshold) for best in found]
+        found = best_facts(model, base, queries, questions, k or 1, are_questions=True)
+        lookups = [lookup_record(best, threshold, listed=k is not None) for best in found]
         return [
             Record(question=question, answer=lookup.value, lookups=[Record(lookup, used=lookup.hit)])
             for question, lookup in zip(questions, lookups, strict=True)
@@ -128,15 +152,22 @@ class LookupMixin(GenerationMixin):
         knowledge_base: Any,
         attention_mask: Tensor | None = None,
         retrieval_threshold: float | None = None,
-    ) -> list[tuple[Record, list[int]]]:
+    ) -> list[Found]:
         """One lookup for each row, which must end in `<FACT>`, for a decoding loop of one's own.
 
-        Returns, by row, the lookup and the ids to append: the value and `</FACT>`, or none after a miss.
+        Returns, by row, the lookup and the ids to append: the value and `</FACT>`, or none after a miss. Where
+        the model writes its queries, a row ends in their first token, and the ids begin with the rest of the query.
         """
         model, base, threshold = prepare(self, knowledge_base, retrieval_threshold)
-        control = model.config.control_ids
+        control, method = model.config.control_ids, method_of(model, base, threshold)
+        if isinstance(method, FusedValues):
+            raise CoLMLMError("A cross-attention model has nothing to splice. Call generate with knowledge_base.")
         rows = unpadded(input_ids, attention_mask, model.config.context_length + 1)
         if any(ids[-1] != control.fact for ids in rows):
-            raise CoLMLMError("A lookup is made at <FACT>. End each row with that token.")
+            opening = base.tokenizer.convert_ids_to_tokens(control.fact)
+            raise CoLMLMError(f"A lookup is made at {opening}. End each row with that token.")
+        if isinstance(method, WrittenQuery):
+            with torch.no_grad(), closing(model._engine(len(rows))) as engine:
+                return method.write_and_retrieve(engine.next_logits, dict(enumerate(rows)))
         states = model._query_states([Passage.prompt(ids) for ids in rows])
-        return method_of(model, base, threshold).retrieve(states, [visible_ids(ids, control) for ids in rows])
+        return method.retrieve(states, [visible_ids(ids, control) for ids in rows])

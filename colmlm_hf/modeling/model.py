@@ -12,6 +12,7 @@ from transformers.utils import can_return_tuple
 
 from colmlm_hf.errors import from_package
 from colmlm_hf.modeling.config import CoLMLMConfig
+from colmlm_hf.modeling.fusion import Fusion, Memory
 from colmlm_hf.modeling.keys import KeyRecipe, Pooling
 from colmlm_hf.modeling.lookups import LookupMixin
 from colmlm_hf.modeling.ranker import Ranker
@@ -24,6 +25,7 @@ class CoLMLMOutput(CausalLMOutputWithPast):
 
     last_hidden_state: Tensor | None = None
     scores: Tensor | None = None  # in place of the logits, when `forward` is given a `scorer`
+    queries: Tensor | None = None  # beside `scores`: the final states, through the projection if there is one
 
 
 class CoLMLMForCausalLM(CoLMLMPreTrainedModel, LookupMixin, GenerationMixin):
@@ -40,6 +42,7 @@ class CoLMLMForCausalLM(CoLMLMPreTrainedModel, LookupMixin, GenerationMixin):
         self.model = AutoModel.from_config(config.text_config)
         self.lm_head = nn.Linear(config.text_config.hidden_size, config.text_config.vocab_size, bias=False)
         self._set_key_recipe(KeyRecipe(**(config.key_recipe or {})))
+        self._set_fusion()
         self.post_init()
 
     @classmethod
@@ -64,6 +67,16 @@ class CoLMLMForCausalLM(CoLMLMPreTrainedModel, LookupMixin, GenerationMixin):
         vocab_size, hidden_size = self.lm_head.weight.shape
         self.pooling = Pooling(vocab_size, hidden_size).to(self.lm_head.weight) if recipe.pooled_weight else None
         self.ranker = Ranker().to(self.lm_head.weight) if recipe.reranked else None
+        if not recipe.projection:
+            self.projection: nn.Linear | None = None
+        elif getattr(getattr(self, "projection", None), "out_features", 0) != recipe.projection:
+            self.projection = nn.Linear(hidden_size, recipe.projection, bias=False).to(self.lm_head.weight)
+
+    def _set_fusion(self) -> None:
+        self.fusion: Fusion | None = None
+        if self.config.method == "cross-attention":
+            head = self.lm_head.weight
+            self.fusion = Fusion(head.shape[1], self.config.frozen_encoder["dimension"]).to(head)
 
     def resize_token_embeddings(self, *args: Any, **kwargs: Any) -> nn.Embedding:
         embeddings = super().resize_token_embeddings(*args, **kwargs)
@@ -84,12 +97,14 @@ class CoLMLMForCausalLM(CoLMLMPreTrainedModel, LookupMixin, GenerationMixin):
         use_cache: bool | None = None,
         logits_to_keep: int | Tensor = 0,
         scorer: Callable[[nn.Module, Tensor], Tensor] | None = None,
+        memory: Memory | None = None,
         **kwargs: Any,
     ) -> CoLMLMOutput:
         """The backbone's forward pass. `logits_to_keep` also takes a boolean mask [batch, length].
 
         `scorer(lm_head, states)` replaces the logits, so that a loss need not hold them all. It is called in here
-        because a sharded model's head is whole only during its forward pass.
+        because a sharded model's head is whole only during its forward pass. It scores states that have attended to
+        `memory`, if there is one.
         """
         outputs = self.model(
             input_ids=input_ids,
@@ -102,7 +117,9 @@ class CoLMLMForCausalLM(CoLMLMPreTrainedModel, LookupMixin, GenerationMixin):
         )
         states = outputs.last_hidden_state
         if scorer is not None:
-            return CoLMLMOutput(last_hidden_state=states, scores=scorer(self.lm_head, states))
+            queries = states if self.projection is None else self.projection(states)
+            fused = states if memory is None else memory.fused(self.fusion, states, queries, self.config.attended_facts)
+            return CoLMLMOutput(last_hidden_state=states, scores=scorer(self.lm_head, fused), queries=queries)
         if isinstance(logits_to_keep, int):
             logits = self.lm_head(states[:, -logits_to_keep:])
         else:

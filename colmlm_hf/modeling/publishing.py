@@ -7,6 +7,7 @@ from typing import Any
 
 from colmlm_hf.errors import CoLMLMError
 from colmlm_hf.hub.cards import card
+from colmlm_hf.hub.download import is_hub_id
 from colmlm_hf.hub.upload import Files, PushOptions, Repo, Upload
 from colmlm_hf.modeling.saving import Origin
 from colmlm_hf.modeling.versions import SUPPORTED
@@ -54,6 +55,12 @@ def push_model(
         raise CoLMLMError("The card's question is asked of an index. Name one too.")
     if index and config.method == "standard":
         raise CoLMLMError("A Standard baseline searches no index. Leave it out.")
+    encoder = config.frozen_encoder and config.frozen_encoder["name"]
+    if encoder and not is_hub_id(encoder):
+        raise CoLMLMError(
+            f"This model's text encoder is in {encoder}, which others cannot download. Publish it, and give its Hub id "
+            "as frozen_encoder's name in config.json."
+        )
     if index:
         Repo.check_name(index)
     question = question or EXAMPLE_QUESTION
@@ -62,6 +69,7 @@ def push_model(
         {"library_name": "transformers", "pipeline_tag": "text-generation"},
         config.provenance or {},
         method=config.method,
+        encoder=encoder,
         parameters=f"{model.num_parameters():,}",
         key_space=config.key_space,
         threshold=config.retrieval_threshold,

@@ -13,6 +13,7 @@ from colmlm_hf.generation.llama import Llama, attention, is_llama
 from colmlm_hf.generation.prompts import check_length
 from colmlm_hf.modeling.keys import KeyRecipe, distinct_tokens
 from colmlm_hf.modeling.packing import allowed_keys, masked_inputs, pack
+from colmlm_hf.modeling.text_encoder import TextEncoder
 
 # On a CPU, larger batches leave the processor's cache and get slower.
 _CPU_TOKENS, _GPU_TOKENS = 1024, 16384
@@ -78,10 +79,15 @@ def pool(model: Any, tokenizer: Any, texts: Sequence[str], last_words: int = 0) 
     return model.pooling(model.get_input_embeddings(), bags)
 
 
+@torch.no_grad()
+def projected(model: Any, recipe: KeyRecipe, states: Tensor) -> Tensor:
+    return model.projection(states) if recipe.projection else states
+
+
 def make_queries(model: Any, tokenizer: Any, recipe: KeyRecipe, states: Tensor, contexts: Sequence[str]) -> np.ndarray:
     """`contexts` are the visible texts that lead up to `states`."""
     pooled = pool(model, tokenizer, contexts, recipe.query_words).to(states.device) if recipe.pooled_weight else None
-    return recipe.vectors(states, pooled=pooled).cpu().numpy()
+    return recipe.vectors(projected(model, recipe, states), pooled=pooled).cpu().numpy()
 
 
 def question_queries(model: Any, tokenizer: Any, recipe: KeyRecipe, questions: Sequence[str]) -> np.ndarray:
@@ -89,4 +95,6 @@ def question_queries(model: Any, tokenizer: Any, recipe: KeyRecipe, questions: S
     passages = [encoder.question(check_text(question, "A question").strip()) for question in questions]
     for passage in passages:
         check_length(len(passage) - len(encoder.start) - 1, encoder.window - len(encoder.start), "question")
+    if recipe.encoded:
+        return TextEncoder.of(model.config, model.device)(questions).numpy()
     return make_queries(model, tokenizer, recipe, model._query_states(passages), questions)

@@ -15,6 +15,7 @@ from colmlm_hf.generation.llama import is_llama
 from colmlm_hf.modeling.saving import GGUF, GGUF_PARTS
 
 EMBEDDINGS = "token_embd.weight"
+_PARTS = ("pooling.", "projection.", "ranker.")
 _NAMES = {
     "input_layernorm": "attn_norm",
     "self_attn.q_proj": "attn_q",
@@ -53,6 +54,8 @@ def _tensors(model: Any) -> Iterator[tuple[str, Tensor]]:
 def save_gguf(model: Any, tokenizer: Any, folder: Path, quantized: bool = True) -> None:
     """Matrices become Q8_0, if their rows divide into its blocks. The file has no vocabulary: llama.cpp gets ids."""
     gguf, config = need("gguf"), model.config.text_config
+    if model.config.method == "cross-attention":
+        raise CoLMLMError("A cross-attention model does not run on llama.cpp. Use the torch engine.")
     if not is_llama(model.model) or config.rope_parameters["rope_type"] != "default":
         raise CoLMLMError(
             "Only a Llama backbone with no biases and plain rotary positions runs on llama.cpp. Use the torch engine."
@@ -84,7 +87,7 @@ def save_gguf(model: Any, tokenizer: Any, folder: Path, quantized: bool = True) 
     writer.write_tensors_to_file()
     writer.close()
 
-    parts = {name: table for name, table in model.state_dict().items() if name.startswith(("pooling.", "ranker."))}
+    parts = {name: table for name, table in model.state_dict().items() if name.startswith(_PARTS)}
     save_file({name: table.float().contiguous() for name, table in parts.items()}, folder / GGUF_PARTS)
     shutil.copymode(folder / GGUF, folder / GGUF_PARTS)
     for part in (model.generation_config, tokenizer, model.config):

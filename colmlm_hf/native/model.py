@@ -47,6 +47,8 @@ class LlamaCppModel(PreTrainedModel, LookupMixin, GenerationMixin):
         self.embed_tokens = nn.Embedding.from_pretrained(torch.tensor(gguf.dequantize(table.data, table.tensor_type)))
         self.pooling = Pooling(*self.embed_tokens.weight.shape) if recipe.pooled_weight else None
         self.ranker = Ranker() if recipe.reranked else None
+        if recipe.projection:
+            self.projection = nn.Linear(self.embed_tokens.embedding_dim, recipe.projection, bias=False)
         self.load_state_dict({**load_file(folder / GGUF_PARTS), "embed_tokens.weight": self.embed_tokens.weight})
 
     def forward(self, input_ids: Any = None, attention_mask: Any = None, **kwargs: Any) -> NoReturn:

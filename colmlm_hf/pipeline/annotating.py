@@ -64,7 +64,7 @@ def _labelled(given: Document, outcome: Outcome) -> Outcome:
 def _outcomes(job: Job, batch: list[Document], ledger: Ledger, statistics: Statistics) -> Iterator[Outcome]:
     # Cutting a batch short would starve an endpoint, whose requests are spread over the documents.
     limit = job.batch_size * _CHARACTERS_A_DOCUMENT
-    for part in [batch] if job.finder_asks else in_batches(batch, lambda document: len(document.text), limit):
+    for part in [batch] if job.found else in_batches(batch, lambda document: len(document.text), limit):
         known = [ledger.recall(document) for document in part]
         missing = [document for document, outcome in zip(part, known, strict=True) if outcome is None]
         fresh = job.annotate(missing) if missing else []

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Iterable
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +22,7 @@ def corpus_row(document: Document, markup: bool) -> dict[str, Any]:
     elif markup:
         body = {"text": to_tags(document.text, facts), "markup": True}
     else:
-        body = {"text": document.text, "facts": [asdict(fact) for fact in facts]}
+        body = {"text": document.text, "facts": [fact.as_row() for fact in facts]}
     labels = {"id": document.id, "title": document.title}
     return {**labels, **body, "metadata": document.metadata, "format_version": CORPUS_VERSION}
 
@@ -43,7 +42,7 @@ def write_rows(path: Path, kind: str, rows: Iterable[dict[str, Any]], markup: bo
 
 def _write_parquet(path: Path, rows: Iterable[dict[str, Any]], markup: bool) -> None:
     pa, parquet = (require(name, "data", "or writing Parquet") for name in ("pyarrow", "pyarrow.parquet"))
-    body = {"markup": pa.bool_()} if markup else {"facts": facts_type()}
+    body = {"markup": pa.bool_()} if markup else {"facts": facts_type(triples=True)}
     strings = dict.fromkeys(("id", "title", "text"), pa.string())
     schema = pa.schema({**strings, **body, "metadata": pa.string(), "format_version": pa.int64()})
     with parquet.ParquetWriter(path, schema, compression="zstd") as writer:

@@ -46,7 +46,9 @@ def _work(access: Access, folder: Path, spans: str, shard: tuple[int, int], prog
     model = base._key_model()
     if not is_base(own):
         KnowledgeBase.create(own, model, base.tokenizer, base.manifest.key_recipe["name"])
-    survey = Survey(base._store, Memory(Private.read(base._store.own, base.folder)), shard, moved=True)
+    survey = Survey(
+        base._store, Memory(Private.read(base._store.own, base.folder)), base.manifest.method, shard, moved=True
+    )
     new = Found([replace(source, documents=partial(_new_in, survey, source)) for source in found.sources])
     part = KnowledgeBase.from_pretrained(own, model=model)
     with suppress(SourcesRefused):  # the merge meets the same faults, and reports them

@@ -18,13 +18,13 @@ WHOLE: Shard = (0, 1)
 
 @dataclass(frozen=True)
 class Job:
-    """Can be pickled for a worker. `finder` gives spans, with or without questions; `asker` adds the missing ones."""
+    """Can be pickled for a worker. `finder` gives spans, with the fields `found`; `asker` adds missing questions."""
 
     paths: Sequence[str]
     reading: ReadOptions
     finder: Annotator
     asker: Annotator | None = None
-    finder_asks: bool = False
+    found: Sequence[str] = ()
     respan: bool = False
     markup: bool = False
     batch_size: int = 32
@@ -47,7 +47,7 @@ class Job:
     def needs_spans(self, document: Document) -> bool:
         if self.respan or document.facts is None or document.metadata.get(INCOMPLETE):
             return True
-        return self.finder_asks and not all(fact.question for fact in document.facts)
+        return not all(getattr(fact, name) for fact in document.facts for name in self.found)
 
     def annotate(self, documents: Sequence[Document]) -> list[Outcome]:
         found = iter(self.finder.annotate([document for document in documents if self.needs_spans(document)]))

@@ -1,4 +1,4 @@
-"""What the training runs of the two annotators share."""
+"""What the training runs of the annotators share."""
 
 import sys
 from collections.abc import Callable, Sequence

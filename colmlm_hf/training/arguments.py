@@ -7,7 +7,15 @@ from transformers import TrainingArguments
 
 from colmlm_hf.errors import CoLMLMError
 
-METHODS = ("colmlm", "standard")
+METHODS = ("colmlm", "standard", "asker", "relational", "cross-attention")
+CONTRASTIVE = ("colmlm", "cross-attention")
+_WITH_ENCODER = ("asker", "relational", "cross-attention")
+# Settings that are None unless they are given, and the methods that take them.
+METHODS_OF = {
+    **dict.fromkeys(("text_encoder", "text_encoder_dimension", "text_encoder_task"), _WITH_ENCODER),
+    "key_dimension": CONTRASTIVE,
+    "attended_facts": ("cross-attention",),
+}
 _UNSUPPORTED = (
     "auto_find_batch_size",
     "deepspeed",
@@ -33,7 +41,12 @@ def check_at_least(settings: Any, **least: float) -> None:
 class CoLMLMTrainingArguments(TrainingArguments):
     """`TrainingArguments` plus the settings of the Co-LMLM loss, whose defaults are the paper's, and of the batch."""
 
-    method: str = option("colmlm", "standard is the baseline: the same text with no blocks.", choices=METHODS)
+    method: str = option("colmlm", "Co-LMLM, or a system to compare it with. See docs/methods.md.", choices=METHODS)
+    text_encoder: str | None = option(None, "A sentence-transformers model; by default all-MiniLM-L6-v2.")
+    text_encoder_dimension: int | None = option(None, "Truncate its embeddings to this size.")
+    text_encoder_task: str | None = option(None, "For an encoder that has an adapter for each task.")
+    key_dimension: int | None = option(None, "Learn a projection of keys and queries to this size.")
+    attended_facts: int | None = option(None, "How many facts cross-attention retrieves at each step; 5 by default.")
     contrastive_weight: float = option(0.25, "Weight of InfoNCE between facts' keys and their questions.")
     contrastive_temperature: float = option(0.07, "Divides the cosines in InfoNCE.")
     gradient_caching: bool = option(True, "Take negatives from all accumulation steps, for a second forward pass.")
@@ -59,13 +72,18 @@ class CoLMLMTrainingArguments(TrainingArguments):
     def __post_init__(self) -> None:
         if self.method not in METHODS:
             raise CoLMLMError(f"There is no method {self.method!r}. Choose one of: {', '.join(METHODS)}.")
+        for name, methods in METHODS_OF.items():
+            if getattr(self, name) is not None and self.method not in methods:
+                raise CoLMLMError(f"{name} has no effect with the method {self.method}. Leave it out.")
+        if self.method != "colmlm" and (self.late_key_weight or self.language_share < 1):
+            raise CoLMLMError(f"The method {self.method} has no late keys and no language_share. Leave them out.")
         for name in ("language_share", "paraphrase_probability", "token_loss_fraction"):
             if not 0 <= getattr(self, name) <= 1:
                 raise CoLMLMError(f"{name} is {getattr(self, name)}. Give a number from 0 to 1.")
         if not self.contrastive_temperature > 0:
             raise CoLMLMError(f"contrastive_temperature is {self.contrastive_temperature}. Give a positive number.")
         check_at_least(self, contrastive_weight=0, late_key_weight=0, max_length=8, max_question_length=2)
-        check_at_least(self, backbone_weight=0)
+        check_at_least(self, backbone_weight=0, text_encoder_dimension=1, key_dimension=1, attended_facts=1)
         check_at_least(self, global_batch_size=1, per_device_train_batch_size=1, per_device_eval_batch_size=1)
         check_at_least(self, gradient_accumulation_steps=1, seed=0, data_seed=0, dataloader_num_workers=0)
         if self.seed >= 2**32 or self.max_steps == 0:

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from colmlm_hf.corpus.documents import check_questions, parse_document
+from colmlm_hf.corpus.documents import check_facts, parse_document
 from colmlm_hf.corpus.encoding import Passage
 from colmlm_hf.modeling.attention import concatenate
 from colmlm_hf.training.arguments import CoLMLMTrainingArguments
@@ -18,7 +18,8 @@ _NOTHING = Passage([0], [False])  # a rank with no pieces still has to run a for
 def collate(pieces: Sequence[Piece]) -> dict[str, Any]:
     """`concatenate`'s row of the pieces and their questions. The key `answers[i]` goes with the query i.
 
-    Equal questions have equal numbers in `questions`, and late keys of equal spans in `values`.
+    Equal questions have equal numbers in `questions`, and late keys of equal spans in `values`. For cross-attention,
+    `memory` has the queries' places and `texts` their values, and a query is repeated for each of its keys.
     """
     questions = [question for piece in pieces for question in piece.questions]
     batch = concatenate([*(piece.passage for piece in pieces), *map(Passage.prompt, questions)] or [_NOTHING])
@@ -34,6 +35,10 @@ def collate(pieces: Sequence[Piece]) -> dict[str, Any]:
         ],
     }
     batch |= {name: torch.tensor(row, dtype=torch.long) for name, row in numbers.items()}
+    batch |= {"memory": batch["queries"], "texts": [value for piece in pieces for value in piece.values]}
+    if batch["texts"]:
+        counts = batch["answers"].diff(append=torch.tensor([keys]))
+        batch |= {name: batch[name].repeat_interleave(counts) for name in ("queries", "questions")}
     return {**batch, "pieces": len(pieces)}
 
 
@@ -45,6 +50,6 @@ class CoLMLMCollator:
 
     def __call__(self, rows: Sequence[Any]) -> dict[str, Any]:
         documents = [parse_document(row, "A training row") for row in rows]
-        for document in documents if self._encode.needs_questions else ():
-            check_questions(document, f"Document {document.id!r}")
+        for document in documents:
+            check_facts(document, f"Document {document.id!r}", self._encode.needs)
         return collate([piece for document in documents for piece in self._encode(document)])

@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from colmlm_hf.corpus.biographies import invent_people
-from colmlm_hf.corpus.documents import INCOMPLETE, Document
+from colmlm_hf.corpus.documents import INCOMPLETE, TRIPLE, Document
 from colmlm_hf.errors import CoLMLMError
 from colmlm_hf.indexing.readers import CorpusOptions, Source, find_shards
 from colmlm_hf.resources import home
@@ -67,7 +67,7 @@ class Corpus:
     def __init__(self, inputs: Sequence[Any], encode: PieceEncoder, **reading: Any) -> None:
         self.name = ", ".join(one if isinstance(one, str) else "the corpus" for one in inputs)
         self.names, self.encode = [one for one in inputs if isinstance(one, str)], encode
-        options = CorpusOptions(questions=encode.needs_questions, **reading)
+        options = CorpusOptions(needs=encode.needs, **reading)
         self.shards = [shard for one in inputs for shard in _shards(one, options)]
         if twice := [
             path for path, count in Counter(shard.path for shard in self.shards).items() if path and count > 1
@@ -82,8 +82,9 @@ class Corpus:
         if not self.size.pieces:
             raise CoLMLMError(f"{self.name} has no usable document to train on. Check its rows.")
         if self.encode.has_blocks and not self.size.pairs:
+            kind, flag = ("triples", " --triples") if self.encode.needs == TRIPLE else ("questions", "")
             raise CoLMLMError(
-                f"{self.name} has no facts with questions{where}. Make a corpus of it with `colmlm annotate`."
+                f"{self.name} has no facts with {kind}{where}. Make a corpus of it with `colmlm annotate{flag}`."
             )
 
 
@@ -146,8 +147,8 @@ class StreamedCorpus(Corpus):
     def prepare(self, held_out: Collection[str] = ()) -> None:
         self._held_out = set(held_out)
         pieces = [piece for one in islice(self.documents(), _SAMPLE_DOCUMENTS) for piece in self.encode(one)]
-        questions = [len(question) for piece in pieces for question in piece.questions]
-        self.size = Size(len(pieces), sum(len(piece.passage) for piece in pieces), len(questions), sum(questions))
+        tokens, pairs = sum(len(piece.passage) for piece in pieces), sum(piece.pairs for piece in pieces)
+        self.size = Size(len(pieces), tokens, pairs, sum(len(ids) for piece in pieces for ids in piece.questions))
         self._check(f" in its first {_SAMPLE_DOCUMENTS:,} documents")
 
     def identity(self, order: Order) -> list[int]:

@@ -11,24 +11,30 @@ from torch.utils.checkpoint import get_device_states, set_device_states
 
 from colmlm_hf.modeling.attention import model_inputs
 from colmlm_hf.modeling.contrastive import contrast, summed
+from colmlm_hf.modeling.fusion import Memory
 from colmlm_hf.modeling.keys import KeyRecipe
 from colmlm_hf.modeling.losses import next_tokens, token_loss
 from colmlm_hf.modeling.packing import IGNORED
+from colmlm_hf.modeling.text_encoder import TextEncoder
 from colmlm_hf.training.anchoring import Anchor
-from colmlm_hf.training.arguments import CoLMLMTrainingArguments
+from colmlm_hf.training.arguments import CONTRASTIVE, CoLMLMTrainingArguments
 from colmlm_hf.training.choosing import choice_terms
 
 States = dict[str, Tensor]  # at a batch's "keys", "late_keys" and "queries": each [count, hidden]
 
 
 def forward(
-    model: Any, batch: dict[str, Any], scorer: Callable[..., Tensor], targets: Tensor, **more: Tensor
+    model: Any, config: Any, batch: dict[str, Any], scorer: Callable[..., Tensor], targets: Tensor, **more: Tensor
 ) -> tuple[Tensor, States]:
-    """`more` are other places whose states are wanted, by name."""
-    outputs = model(**model_inputs(batch), scorer=partial(scorer, targets=targets))
-    places = {name: batch[name] for name in ("keys", "late_keys", "queries")} | more
-    states = outputs.last_hidden_state.flatten(0, 1)[torch.cat(list(places.values()))]
-    return outputs.scores, dict(zip(places, states.split([len(one) for one in places.values()]), strict=True))
+    """`more` are other places whose final states are wanted, by name."""
+    memory = None
+    if config.method == "cross-attention":
+        memory = Memory(batch["memory"], TextEncoder.of(config, targets.device).recalled(batch["texts"]))
+    outputs = model(**model_inputs(batch), scorer=partial(scorer, targets=targets), memory=memory)
+    places = {name: batch[name] for name in ("keys", "late_keys", "queries")}
+    found = outputs.queries.flatten(0, 1)[torch.cat(list(places.values()))]
+    states = dict(zip(places, found.split([len(one) for one in places.values()]), strict=True))
+    return outputs.scores, states | {name: outputs.last_hidden_state.flatten(0, 1)[at] for name, at in more.items()}
 
 
 def contrastive_terms(
@@ -47,7 +53,8 @@ def contrastive_terms(
 def _pair_terms(
     joined: States, batches: Sequence[dict[str, Any]], args: CoLMLMTrainingArguments
 ) -> tuple[dict[str, Tensor], States]:
-    questions = torch.cat([batch["questions"] for batch in batches]) if args.mask_same_questions else None
+    masked = args.mask_same_questions or args.method == "cross-attention"  # whose questions have a key for each token
+    questions = torch.cat([batch["questions"] for batch in batches]) if masked else None
     keys = contrast(joined["keys"], joined["queries"], args.contrastive_temperature, questions)
     figures = {"contrastive_loss": keys.loss, "right": keys.right, "pairs": keys.right.new_tensor(keys.pairs)}
     figures["weighted"] = args.contrastive_weight * keys.loss
@@ -72,7 +79,7 @@ class Step:
     """
 
     def __init__(self, batches: Sequence[dict[str, Any]], args: CoLMLMTrainingArguments, config: Any) -> None:
-        self._batches, self._args, self._control = batches, args, config.control_ids
+        self._batches, self._args, self._config, self._control = batches, args, config, config.control_ids
         self._recipe = KeyRecipe(**config.key_recipe)
         self._done = 0
         self._gradients: list[States] = []
@@ -105,7 +112,8 @@ class Step:
     @torch.no_grad()
     def _preview(self, model: Any, index: int) -> States:
         self._random_states[index] = self._random_state()  # dropout has to fall the same way the second time
-        return forward(model, self._batches[index], token_loss, torch.full_like(self._targets[index], IGNORED))[1]
+        nothing = torch.full_like(self._targets[index], IGNORED)
+        return forward(model, self._config, self._batches[index], token_loss, nothing)[1]
 
     def _begin(self, model: Any) -> None:
         self._targets = [self._targets_of(batch) for batch in self._batches]
@@ -116,7 +124,7 @@ class Step:
             self._anchored = summed(count).clamp_min(1)
 
     def next_loss(self, model: Any) -> Tensor:
-        args, index, contrastive = self._args, self._done, self._args.method != "standard"
+        args, index, contrastive = self._args, self._done, self._args.method in CONTRASTIVE
         if index == 0:
             self._begin(model)
         group = range(index, len(self._batches) if args.gradient_caching else index + 1)
@@ -126,7 +134,7 @@ class Step:
         if resumed:
             self._restore(self._random_states[index])
         more = {"anchored": self._anchors[index].places} if self._anchors else {}
-        token_sum, states = forward(model, self._batches[index], token_loss, self._targets[index], **more)
+        token_sum, states = forward(model, self._config, self._batches[index], token_loss, self._targets[index], **more)
         if resumed:
             self._restore(resumed)
         self._token_sum += token_sum.detach()

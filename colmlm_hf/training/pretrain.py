@@ -12,13 +12,14 @@ from transformers import set_seed
 
 from colmlm_hf.corpus.documents import Document
 from colmlm_hf.errors import CoLMLMError
+from colmlm_hf.indexing.creating import check_model
 from colmlm_hf.indexing.spanning import checked_name
 from colmlm_hf.modeling.adapters import add_lora, store_in_half_precision
-from colmlm_hf.modeling.config import PAPER_THRESHOLD
 from colmlm_hf.modeling.conversion import from_architecture
 from colmlm_hf.modeling.keys import KeyRecipe, distinct_tokens
 from colmlm_hf.modeling.loading import load_model, load_trainable_adapter
 from colmlm_hf.modeling.saving import is_adapter
+from colmlm_hf.modeling.switching import switch_method
 from colmlm_hf.resources import STARTER
 from colmlm_hf.training.arguments import CoLMLMTrainingArguments, RunArguments
 from colmlm_hf.training.calibration import calibrate
@@ -39,18 +40,16 @@ def start_model(run: RunArguments, args: CoLMLMTrainingArguments) -> tuple[Any, 
     """The model to train, in its PEFT wrapper for LoRA, and its tokenizer."""
     source = run.model_name_or_path or ""
     source = str(STARTER) if source == "starter" and not Path(source).exists() else source
+    adapted = bool(run.lora_r) and is_adapter(source)
     if run.architecture:
         model, tokenizer = from_architecture(run.architecture)
-    elif run.lora_r and is_adapter(source):
+    elif adapted:
         model, tokenizer = load_trainable_adapter(Path(source), run.lora_r, run.lora_alpha, run.lora_target_modules)
     else:
         model, tokenizer = load_model(source, run.model_revision, convert=True)
-        if run.lora_r:
-            model = add_lora(model, run.lora_r, run.lora_alpha, run.lora_target_modules or "all-linear")
-    recipe = "paper" if args.method == "standard" else run.key_recipe
-    if recipe and KeyRecipe.named(recipe) != KeyRecipe(**model.config.key_recipe):
-        model._set_key_recipe(KeyRecipe.named(recipe))
-        model.config.retrieval_threshold = PAPER_THRESHOLD
+    switch_method(check_model(model), tokenizer, args, run.key_recipe, adapted)
+    if run.lora_r and not adapted:
+        model = add_lora(model, run.lora_r, run.lora_alpha, run.lora_target_modules or "all-linear")
     if bool(model.config.key_recipe.get("late_weight")) != bool(args.late_key_weight):
         raise CoLMLMError(
             f"late_key_weight is {args.late_key_weight} and the key recipe is {model.config.key_recipe['name']}. "

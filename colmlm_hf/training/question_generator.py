@@ -12,7 +12,7 @@ from trl import SFTConfig, SFTTrainer
 
 from colmlm_hf.annotation.marking import FORMATS, Format
 from colmlm_hf.annotation.questions import QuestionGenerator, open_generator
-from colmlm_hf.corpus.documents import Document, check_questions
+from colmlm_hf.corpus.documents import Document, check_facts
 from colmlm_hf.corpus.encoding import Branch, Passage
 from colmlm_hf.errors import CoLMLMError
 from colmlm_hf.hub.download import explain_failure
@@ -43,7 +43,7 @@ class QuestionConfig(SFTConfig):
 def examples(form: Format, documents: list[Document], window: int, max_length: int | None) -> list[dict[str, Any]]:
     rows: list[dict[str, Any]] = []
     for document in documents:
-        check_questions(document, f"Document {document.id!r}")
+        check_facts(document, f"Document {document.id!r}")
         for marked in form.windows(document, window):
             for number, (prompt, fact) in enumerate(zip(marked.prompts, marked.facts, strict=True)):
                 span = document.text[fact.start : fact.end]

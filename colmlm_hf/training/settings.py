@@ -8,7 +8,7 @@ from transformers import Trainer, get_scheduler
 from transformers.integrations import get_available_reporting_integrations
 
 from colmlm_hf.errors import CoLMLMError, first_line
-from colmlm_hf.training.arguments import CoLMLMTrainingArguments, RunArguments
+from colmlm_hf.training.arguments import METHODS_OF, CoLMLMTrainingArguments, RunArguments
 from colmlm_hf.training.checkpoints import check_output
 from colmlm_hf.training.held_out import FIGURES
 from colmlm_hf.training.runs import Recipe, notice, parse_settings
@@ -24,8 +24,15 @@ _ADDITIONS = (
     "calibration_abstention",
     *_CALIBRATION,
 )
-_LOSS = ("contrastive_weight", "contrastive_temperature", "gradient_caching", "paraphrase_probability")
-_KEYS = ("key_recipe", "max_question_length", "calibration_base_size")
+_CONTRAST = ("contrastive_weight", "contrastive_temperature", "gradient_caching")
+_LOSS = (*_CONTRAST, "paraphrase_probability")
+_OWN = (*(name for name in _ADDITIONS if name != "token_loss_fraction"), "key_recipe", "calibration_base_size")
+_UNUSED = {
+    "standard": (*_OWN, *_LOSS, "token_loss_fraction", "max_question_length"),
+    "asker": (*_OWN, *_CONTRAST),
+    "relational": (*_OWN, *_CONTRAST),
+    "cross-attention": _OWN,
+}
 
 
 def _drop(recipe: Recipe, names: Sequence[str], reason: str) -> None:
@@ -49,9 +56,11 @@ def _shorten_schedule(recipe: Recipe, flags: Recipe) -> None:
 
 def _reconcile(recipe: Recipe, flags: Recipe) -> None:
     settings = {**recipe, **flags}
+    method = str(settings.get("method", "colmlm"))
+    unused = [*_UNUSED.get(method, ()), *(name for name, methods in METHODS_OF.items() if method not in methods)]
     for cause, names in (
-        ("method standard", (*_ADDITIONS, *_LOSS, *_KEYS) if settings.get("method") == "standard" else ()),
-        ("preset paper", (*_ADDITIONS, *_LOSS, "key_recipe") if settings.get("preset") else ()),
+        (f"method {method}", unused),
+        ("preset paper", (*_ADDITIONS, *_LOSS, "key_recipe", "key_dimension") if settings.get("preset") else ()),
     ):
         if given := [name for name in names if name in flags]:
             raise CoLMLMError(f"--{given[0]} has no effect with --{cause}. Leave one of them out.")

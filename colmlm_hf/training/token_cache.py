@@ -34,7 +34,7 @@ def _schema(encode: PieceEncoder) -> Any:
     counts = dict.fromkeys(("length", "pairs", "question_tokens"), pa.int32())
     branches = pa.list_(pa.struct({"after": pa.int32(), "ids": ids}))
     passage = {"ids": ids, "predicted": pa.list_(pa.bool_()), "keys": pa.list_(pa.int32()), "branches": branches}
-    questions = {"questions": pa.list_(ids), "answers": pa.list_(pa.int32())}
+    questions = {"questions": pa.list_(ids), "answers": pa.list_(pa.int32()), "values": pa.list_(pa.string())}
     return pa.schema({**passage, "key_id": pa.int32(), **questions, **counts, "subject": pa.int64()})
 
 
@@ -44,14 +44,16 @@ def _records(source: Source, encode: PieceEncoder) -> Iterator[dict[str, Any]]:
         if document.metadata.get(INCOMPLETE):
             unfinished += 1
             continue
-        for passage, questions, answers in encode(document):
+        for piece in encode(document):
+            passage, questions, answers, values = piece
             yield {
                 **vars(passage),
                 "branches": [branch._asdict() for branch in passage.branches],
                 "questions": questions,
                 "answers": answers,
+                "values": values,
                 "length": len(passage),
-                "pairs": len(questions),
+                "pairs": piece.pairs,
                 "question_tokens": sum(map(len, questions)),
                 "subject": subject_number(subject_of(document)),
             }
@@ -62,7 +64,7 @@ def _records(source: Source, encode: PieceEncoder) -> Iterator[dict[str, Any]]:
 def piece_of(record: dict[str, Any]) -> Piece:
     branches = [Branch(**branch) for branch in record["branches"]]
     passage = Passage(record["ids"], record["predicted"], record["keys"], branches, key_id=record["key_id"])
-    return Piece(passage, record["questions"], record["answers"])
+    return Piece(passage, record["questions"], record["answers"], record["values"])
 
 
 def _write(source: Source, encode: PieceEncoder, sink: Any) -> None:

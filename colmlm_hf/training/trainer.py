@@ -17,6 +17,7 @@ from colmlm_hf.modeling.adapters import complete_adapter
 from colmlm_hf.modeling.attention import grouped_attention
 from colmlm_hf.modeling.contrastive import summed
 from colmlm_hf.modeling.saving import Origin
+from colmlm_hf.modeling.switching import switch_method
 from colmlm_hf.training.arguments import CoLMLMTrainingArguments
 from colmlm_hf.training.callbacks import RenewKeySpace, SaveOnSigterm, StepFigures
 from colmlm_hf.training.checkpoints import continue_lineage, last_checkpoint, step_of
@@ -51,6 +52,7 @@ class CoLMLMTrainer(PushingTrainer, ResumingTrainer):
     """Trains on corpus rows with next-token loss plus InfoNCE between each fact's key and its question's query.
 
     It takes `Trainer`'s arguments; `processing_class` is the tokenizer, and the model may be wrapped by PEFT.
+    For another `method`, the model and the tokenizer are given that one's tokens and layers, in place.
     Both losses are over the global batch. On SIGTERM, `train` saves a checkpoint and returns with `interrupted` set.
     """
 
@@ -72,6 +74,7 @@ class CoLMLMTrainer(PushingTrainer, ResumingTrainer):
         self._backbone = _backbone_of(inner) if isinstance(model, PeftModel) else None
         if args.backbone_weight and not self._backbone:
             raise CoLMLMError("backbone_weight compares an adapter with its backbone. Train LoRA, or leave it at 0.")
+        switch_method(inner, tokenizer, args, adapted=isinstance(model, PeftModel))
         self._config, self._encode = inner.config, PieceEncoder(tokenizer, inner.config, args)
         rows = kwargs.get("train_dataset")
         if args.packing and rows is not None and not isinstance(rows, Feed):
@@ -105,7 +108,6 @@ class CoLMLMTrainer(PushingTrainer, ResumingTrainer):
         if self._feed is not None:
             step = (checkpoint and step_of(checkpoint)) or 0
             self._feed.restart(None if self.args.ignore_data_skip else checkpoint, step)
-        self._config.method = self.args.method
         try:
             with self._sigterm.listening(), compiled_layers(check_model(self.model), self.args):
                 return super().train(checkpoint and str(checkpoint), *args, **kwargs)

@@ -31,7 +31,13 @@ def align(chunk: str, reply: str) -> tuple[list[Fact], Counter[str]] | None:
     """The facts of `reply` as spans of `chunk`, and the drops. None if the reply is no usable copy of the chunk."""
     if (reasoning := _REASONING.match(reply)) and reasoning[1] not in chunk:
         reply = reply[reasoning.end() :]
-    copy, tagged, drops = _read_tags(reply)
+    return carry_over(chunk, *_read_tags(reply))
+
+
+def carry_over(
+    chunk: str, copy: str, tagged: list[Fact], drops: Counter[str]
+) -> tuple[list[Fact], Counter[str]] | None:
+    """As `align`, for facts that are spans of `copy`."""
     chunk_units, copy_units = units(chunk), units(copy)
     alphabet: dict[str, str] = {}
     source, copied = _spell(chunk, chunk_units, alphabet), _spell(copy, copy_units, alphabet)

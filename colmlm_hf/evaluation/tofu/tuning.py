@@ -68,7 +68,7 @@ def _arguments(system: System, settings: Result, folder: Path) -> CoLMLMTraining
     late = system.looks_up and system.model.config.key_recipe.get("late_weight")
     return CoLMLMTrainingArguments(
         output_dir=str(folder),
-        method="colmlm" if system.looks_up else "standard",
+        method=system.kind if system.looks_up else "standard",
         late_key_weight=_LATE_KEY_WEIGHT if late else 0,
         num_train_epochs=settings["epochs"],
         learning_rate=settings["learning_rate"],

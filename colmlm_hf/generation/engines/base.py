@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Container, Mapping, Sequence
 
+import torch
 from torch import Tensor
 
 
@@ -22,6 +23,16 @@ class Engine(ABC):
 
         Returns the fp32 logits after each of its last `counts` tokens; for the rows `asking`, the final states.
         """
+
+    def next_logits(self, streams: Mapping[int, Sequence[int]]) -> Tensor:
+        """[streams, vocabulary]. A stream may go on from any start of what its row has read."""
+        for row, stream in streams.items():
+            self.keep(row, len(stream) - 1)
+        outcomes = self.outcomes(streams, dict.fromkeys(streams, 1))
+        return torch.stack([outcomes[row][0] for row in streams])
+
+    def keep(self, row: int, length: int) -> None:
+        self.roll_back(row, max(0, self._lengths[row] - length))
 
     def roll_back(self, row: int, count: int) -> None:
         self._lengths[row] -= count

@@ -10,17 +10,18 @@ from itertools import chain, groupby, islice
 from typing import Any, NamedTuple
 
 from colmlm_hf.annotation.rules import find_spans
-from colmlm_hf.corpus.documents import Document, check_questions, parse_document
+from colmlm_hf.corpus.documents import Document, check_facts, parse_document
 from colmlm_hf.errors import CoLMLMError
 from colmlm_hf.indexing.readers.cells import cell_text, named_cells, row_sentence
 from colmlm_hf.indexing.readers.columns import ID, NAME, TEXT, TITLE, Row, choose_column, listed
-from colmlm_hf.indexing.readers.marked import text_and_facts
+from colmlm_hf.indexing.readers.marked import reads_calls, text_and_facts
 from colmlm_hf.indexing.readers.source import CorpusOptions, ReadOptions
 from colmlm_hf.indexing.readers.text import one_line
 
 _SHORT_WORDS, _SHORT_CHARACTERS = 12, 200
 _SAMPLE_ROWS = 20
 _CORPUS_FIELDS = ("facts", "metadata", "markup", "format_version")
+_WITH_CALLS = "annotated_text"  # beside the plain `text`, in LMLM's corpora
 _Warn = Callable[[str], None] | None
 
 
@@ -82,6 +83,8 @@ def _as_json(values: Mapping[Any, Any]) -> dict[str, Any]:
 
 def _text_fields(row: Row, columns: _Columns, options: ReadOptions) -> dict[str, Any]:
     text, facts, metadata = row.values[columns.text], row.values.get("facts"), row.values.get("metadata")
+    if options.text_column is None and reads_calls(row.values.get(_WITH_CALLS), options):
+        text = row.values[_WITH_CALLS]
     if row.cells:
         if isinstance(metadata, str):  # as in our Parquet files, whose rows need not have the same keys
             with suppress(ValueError):
@@ -141,7 +144,7 @@ def _table_documents(rows: Iterator[Row], options: ReadOptions, warn: _Warn) -> 
         others = set(first.values) - {layout.id, "title", "metadata"}
         if not others or isinstance(first.values.get("facts"), list):
             raise _no_column(first, "text", "text")
-    unread = [name for name in first.values if name not in layout]
+    unread = [name for name in first.values if name not in layout and not reads_calls(first.values[name], options)]
     if warn and unread and not records and not options.verbatim and options.text_column is None:
         warn(
             f'{first.where}: "{layout.text}" is taken as the text, and {listed(unread)} left out. '
@@ -171,8 +174,7 @@ def _corpus_documents(rows: Iterable[Row], options: CorpusOptions) -> Iterator[D
                 if (columns := _columns(row, options)).text is None:
                     raise CoLMLMError(f'{row.where}: no "text" among the fields {listed(row.values)}. Add it.')
                 document = parse_document(_text_fields(row, columns, options), row.where)
-            if options.questions:
-                check_questions(document, row.where)
+            check_facts(document, row.where, options.needs)
         except CoLMLMError as error:
             options.refuse(error)
         else:

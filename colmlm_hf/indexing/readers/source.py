@@ -39,9 +39,9 @@ NO_OPTIONS = ReadOptions()
 
 @dataclass(frozen=True)
 class CorpusOptions(ReadOptions):
-    """For training, where every row is a text. With `questions`, each fact must have one; `skip` takes bad rows."""
+    """For training, where every row is a text. Each fact must have the fields `needs`; `skip` takes bad rows."""
 
-    questions: bool = False
+    needs: tuple[str, ...] = ()
     skip: Callable[[CoLMLMError], None] | None = None
 
     def refuse(self, error: CoLMLMError) -> None:
