@@ -286,7 +286,7 @@ def test_the_paper_preset_turns_every_addition_off(tmp_path):
     [
         ("lerning_rate: 1", [], "no setting 'lerning_rate'. Did you mean learning_rate"),
         ("max_steps: many", [], "max_steps cannot be 'many'"),
-        ("method: asker", [], "choose from colmlm, standard"),
+        ("method: guesser", [], "choose from colmlm, standard"),
         ("packing: [1]", [], "packing cannot be"),
         ("learning_rate:", [], "it needs a value"),
         ("seed: 1\nseed: 2", [], "sets seed twice"),

@@ -4,7 +4,7 @@ import torch
 from helpers import DOCUMENTS, ROOT, make_plain, make_tokenizer, write_lines
 from transformers import AutoConfig, AutoModelForTokenClassification
 
-from colmlm_hf.training import question_generator, span_annotator
+from colmlm_hf.training import question_generator, span_annotator, triple_annotator
 
 QUESTIONS = {
     "Marrowgate": "Where was she born?",
@@ -59,7 +59,8 @@ def save_decoder(folder, model_type="llama"):
 
 def train(kind, folder, *flags, recipe=None):
     """Returns the trained annotator's folder."""
-    module, save = (span_annotator, save_encoder) if kind == "span" else (question_generator, save_decoder)
+    module = {"span": span_annotator, "question": question_generator, "triple": triple_annotator}[kind]
+    save = save_encoder if kind == "span" else save_decoder
     corpus = write_lines(save(folder / "backbone") / "corpus.jsonl", CORPUS)
     arguments = ["--config", ROOT / "training" / "recipes" / recipe] if recipe else ["--learning_rate", 1e-2]
     arguments += ["--dataset", corpus, "--model_name_or_path", folder / "backbone", "--output_dir", folder / kind]
