@@ -3,7 +3,9 @@
 import pytest
 import torch
 from helpers import DOCUMENTS, PROMPTS, make_model, with_random_ranker
+from method_helpers import ROWS, STARTS, save_text_encoder
 from test_generation import run, summary
+from training_helpers import make_trainer
 
 from colmlm_hf import CoLMLMForCausalLM, FactLogitsProcessor, KnowledgeBase, load_gguf
 from colmlm_hf.errors import CoLMLMError
@@ -39,6 +41,19 @@ def test_eight_bit_queries_find_torchs_keys(tmp_path, tied):
     for ours, theirs in zip(*(one.ask(PROMPTS * 4, kb, -1) for one in (native, model)), strict=True):
         assert ours.answer == theirs.answer
         assert ours.lookups[0].score == pytest.approx(theirs.lookups[0].score, abs=0.02)
+
+
+@pytest.mark.parametrize("method", ["colmlm", "asker"])
+def test_a_projection_and_written_queries_work_as_in_torch(tmp_path, method):
+    model, tokenizer = make_model(**WIDE)
+    own = {"text_encoder": save_text_encoder(tmp_path / "encoder")} if method == "asker" else {"key_dimension": 16}
+    make_trainer(tmp_path, model, tokenizer, ROWS, method=method, max_steps=60, learning_rate=3e-3, **own).train()
+    kb = KnowledgeBase.create(tmp_path / "kb", model.eval(), tokenizer)
+    kb.add_documents(ROWS)
+    save_gguf(model, tokenizer, tmp_path / "gguf", quantized=False)
+    ours, theirs = (run(one, tokenizer, kb, STARTS[:3]) for one in (load_gguf(tmp_path / "gguf")[0], model))
+    assert summary(ours, tokenizer) == summary(theirs, tokenizer)
+    assert ours.lookups[0][0].hit
 
 
 def test_the_context_grows_without_reading_a_token_again(tmp_path, monkeypatch):

@@ -197,6 +197,15 @@ def test_no_logits_depend_on_later_tokens_in_training(system, method, tmp_path):
         assert not torch.allclose(changed[first], whole[first])
 
 
+@pytest.mark.parametrize("method", ["cross-attention"])
+def test_a_batch_with_no_fact_still_reaches_every_weight(system, method, tmp_path):
+    """Or its rank would wait for ever for the others."""
+    model, tokenizer, _ = system
+    trainer = make_trainer(tmp_path, model, tokenizer, ROWS, method=method)
+    trainer.compute_loss(model, trainer.data_collator([{"text": "So.", "facts": []}])).backward()
+    assert all(weight.grad.isfinite().all() for weight in model.parameters())
+
+
 @pytest.mark.parametrize("method", RIVALS)
 def test_perplexity_with_lookups_is_that_of_decoding(system, method):
     model, tokenizer, kb = system

@@ -14,6 +14,7 @@ from colmlm_hf.generation.rows import value_span
 from colmlm_hf.knowledge.records import Record
 
 _CONSOLE = Console(stderr=True)  # one, so that a spinner can show under a progress bar
+_SHOWN_ATTENTION = 0.01
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
@@ -95,15 +96,22 @@ def describe_source(lookup: Record, indent: str = "    ") -> str:
     return f'{indent}{kind}: "{one_line(lookup.sentence)}"\n{indent}({place})'
 
 
-def _candidates(lookup: Record) -> str:
-    return "".join(f"\n{describe_fact(fact)}" for fact in lookup.get("candidates", ()))
+def _extras(lookup: Record) -> str:
+    """What only some methods and options give."""
+    lines = [f"    asked: {lookup.query}"] if lookup.get("query") else []
+    for fact in lookup.get("candidates", ()):
+        if "attention" not in fact:
+            lines.append(describe_fact(fact))
+        elif fact.attention >= _SHOWN_ATTENTION:
+            lines.append(f"{describe_fact(fact)}  attention {fact.attention:.2f}")
+    return "".join(f"\n{line}" for line in lines)
 
 
 def describe_answer(result: Record) -> str:
     (lookup,) = result.lookups
     if not lookup.hit:
-        return f"No answer: the nearest fact scores {_score(lookup)}, under the threshold.{_candidates(lookup)}"
-    return f"{one_line(result.answer)}\n{describe_source(lookup)}{_candidates(lookup)}"
+        return f"No answer: the nearest fact scores {_score(lookup)}, under the threshold.{_extras(lookup)}"
+    return f"{one_line(result.answer)}\n{describe_source(lookup)}{_extras(lookup)}"
 
 
 def describe_completion(result: Record) -> str:
@@ -113,9 +121,7 @@ def describe_completion(result: Record) -> str:
     for number, lookup in reversed(list(enumerate(used, 1))):
         _, end = value_span(text, lookup)
         text = f"{text[:end]} [{number}]{text[end:]}"
-    notes = [
-        f"[{number}] {describe_source(lookup).lstrip()}{_candidates(lookup)}" for number, lookup in enumerate(used, 1)
-    ]
+    notes = [f"[{number}] {describe_source(lookup).lstrip()}{_extras(lookup)}" for number, lookup in enumerate(used, 1)]
     if not used:
         notes.append("(nothing here comes from the knowledge base)")
     return "\n".join([result.prompt + text.rstrip(), *notes])

@@ -34,14 +34,20 @@ class Hiding:
 
     def __init__(self, base: Any, hides: Callable[[Record], bool]) -> None:
         self._base, self._hides = base, hides
-        self.queries: list[np.ndarray] = []
+        self.searches: list[tuple[np.ndarray, list[Record]]] = []
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._base, name)
 
     def _search(self, queries: np.ndarray, k: int) -> list[list[Record]]:
-        self.queries += list(queries)
-        return [self._visible(query, k) for query in queries]
+        found = [self._visible(query, k) for query in queries]
+        self.searches += zip(queries, found, strict=True)
+        return found
+
+    def query_for(self, fact_id: int) -> np.ndarray | None:
+        """Of those so far, the one that came nearest to the fact."""
+        finds = [(one.score, query) for query, found in self.searches for one in found if one.fact_id == fact_id]
+        return max(finds, key=lambda find: find[0], default=(0, None))[1]
 
     def _visible(self, query: np.ndarray, k: int) -> list[Record]:
         for found in _deeper(self._base, query):
@@ -108,10 +114,10 @@ class DeletionAudit(Task):
             return self._task.answer(reader, [result["prompt"]], [probe], length)[0]
 
         hit = self._source_of(result)[0]
-        # Decoding is repeated up to that lookup, for its query.
-        watched, number = Hiding(system.base, lambda fact: False), result["lookups"].index(hit)
+        watched = Hiding(system.base, lambda fact: False)  # decoding is repeated, for that lookup's query
         answer(replace(system, base=watched))
-        near = {hit["fact_id"], *(_near(system.base, watched.queries[number]) if number < len(watched.queries) else ())}
+        query = watched.query_for(hit["fact_id"])
+        near = {hit["fact_id"], *(() if query is None else _near(system.base, query))}
         rules: dict[str, Callable[[Record], bool]] = {
             "entry": lambda fact: fact.fact_id == hit["fact_id"],
             "source": lambda fact: fact.document_id == hit["document_id"],

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import normalize
+from torch.nn.functional import embedding, normalize
 
 from colmlm_hf.knowledge.records import Record
 from colmlm_hf.modeling.config import PAPER_THRESHOLD
@@ -28,7 +28,8 @@ class Fusion(nn.Module):
         Returns the fused states and the weights [count, k]. A state whose `scores` are all -inf stays as it is.
         """
         hidden = states.shape[-1]
-        keys, values = self.read(embeddings.to(states) * embeddings.shape[-1] ** 0.5)[chosen].chunk(2, -1)
+        tables = self.read(embeddings.to(states) * embeddings.shape[-1] ** 0.5).chunk(2, -1)
+        keys, values = (embedding(chosen, table) for table in tables)
         query, gate, nothing = self.ask(states).split([hidden, hidden, 1], -1)
         logits = (keys * query[:, None]).mean(-1).float() + (scores - PAPER_THRESHOLD) / _TEMPERATURE
         weights = torch.cat([nothing.float(), logits], -1).softmax(-1)[:, 1:]
@@ -45,11 +46,13 @@ class Memory(NamedTuple):
     places: Tensor  # in the flattened batch
     embeddings: Tensor
 
-    def fused(self, fusion: Any, states: Tensor, queries: Tensor, k: int) -> Tensor:
+    def fused(self, model: Any, states: Tensor, queries: Tensor) -> Tensor:
+        """With the threshold, or the model would come to lean on far facts that decoding does not give it."""
         queries = normalize(queries.flatten(0, 1).float(), dim=-1)
         with torch.autocast(states.device.type, enabled=False):
-            scores, chosen = (queries @ queries[self.places].T).topk(min(k, len(self.places)))
-        return fusion(states.flatten(0, 1), self.embeddings, chosen, scores)[0].view_as(states)
+            scores, chosen = (queries @ queries[self.places].T).topk(min(model.config.attended_facts, len(self.places)))
+        scores = scores.masked_fill(scores < model.config.retrieval_threshold, -torch.inf)
+        return model.fusion(states.flatten(0, 1), self.embeddings, chosen, scores)[0].view_as(states)
 
 
 def fuse(model: Any, states: Tensor, found: list[list[Record]]) -> tuple[Tensor, Tensor]:

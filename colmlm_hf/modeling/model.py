@@ -118,7 +118,7 @@ class CoLMLMForCausalLM(CoLMLMPreTrainedModel, LookupMixin, GenerationMixin):
         states = outputs.last_hidden_state
         if scorer is not None:
             queries = states if self.projection is None else self.projection(states)
-            fused = states if memory is None else memory.fused(self.fusion, states, queries, self.config.attended_facts)
+            fused = states if memory is None else memory.fused(self, states, queries)
             return CoLMLMOutput(last_hidden_state=states, scores=scorer(self.lm_head, fused), queries=queries)
         if isinstance(logits_to_keep, int):
             logits = self.lm_head(states[:, -logits_to_keep:])

@@ -1,5 +1,6 @@
 """Giving a model the tokens and the parts of another method, before it is trained for that."""
 
+import uuid
 from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any
@@ -57,10 +58,10 @@ def _recipe(model: Any, args: Any, encoder: dict[str, Any] | None, named: str | 
         return KeyRecipe()
     if encoder and args.method in QUERY_FORMS:
         return KeyRecipe(args.method, encoded=encoder["dimension"])
-    size = args.key_dimension or (0 if named == "paper" else own.projection)
+    size = args.key_dimension or (own.projection if args.method == model.config.method and named != "paper" else 0)
     if args.method == "cross-attention":
         return KeyRecipe(args.method, projection=size or hidden, marked=False)
-    recipe = KeyRecipe.named(named) if named else own if own.marked and not own.encoded else KeyRecipe()
+    recipe = KeyRecipe.named(named) if named else KeyRecipe() if model.config.frozen_encoder else own
     return replace(recipe, name="projected" if size and recipe.name == "paper" else recipe.name, projection=size)
 
 
@@ -73,11 +74,14 @@ def switch_method(model: Any, tokenizer: Any, args: Any, key_recipe: str | None 
     encoder = _text_encoder(config.frozen_encoder, args) if method in (*QUERY_FORMS, "cross-attention") else None
     recipe, own = _recipe(model, args, encoder, key_recipe), KeyRecipe(**config.key_recipe)
     new_parts = encoder != config.frozen_encoder or (method != config.method and encoder is not None)
-    if adapted and (new_parts or recipe.projection != own.projection):
+    reshaped = new_parts or recipe.projection != own.projection
+    if adapted and reshaped:
         raise CoLMLMError(
             "An adapter cannot take on another method, text encoder or key_dimension. Start a new one with "
             "`colmlm train --lora_r`, from what `colmlm export` makes of this one."
         )
+    if reshaped:  # it is no longer the model that it was loaded as
+        config.key_space = uuid.uuid4().hex
     config.method, config.frozen_encoder = method, encoder
     config.query_length = args.max_question_length if method in QUERY_FORMS else None
     attended = args.attended_facts or config.attended_facts or _ATTENDED_FACTS

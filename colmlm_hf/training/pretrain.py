@@ -47,6 +47,8 @@ def start_model(run: RunArguments, args: CoLMLMTrainingArguments) -> tuple[Any, 
         model, tokenizer = load_trainable_adapter(Path(source), run.lora_r, run.lora_alpha, run.lora_target_modules)
     else:
         model, tokenizer = load_model(source, run.model_revision, convert=True)
+    if (own := model.config.method) not in ("colmlm", args.method):
+        notice(f"The model was trained with --method {own}, and this run turns it into {args.method}.")
     switch_method(check_model(model), tokenizer, args, run.key_recipe, adapted)
     if run.lora_r and not adapted:
         model = add_lora(model, run.lora_r, run.lora_alpha, run.lora_target_modules or "all-linear")

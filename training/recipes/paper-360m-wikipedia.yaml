@@ -13,6 +13,11 @@ contrastive_temperature: 0.07
 gradient_caching: true
 max_question_length: 128
 
+# For --method asker, relational and cross-attention. The paper does not name the task.
+text_encoder: jinaai/jina-embeddings-v5-text-nano
+text_encoder_dimension: 512
+text_encoder_task: text-matching
+
 packing: true
 max_length: 4096
 global_batch_size: 128

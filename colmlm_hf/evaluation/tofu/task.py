@@ -53,6 +53,8 @@ class Tofu(Task):
         if system.base is not None:
             system.base._need_documents("given the keys of a fine-tuned model")
         own: Result
+        if system.kind == "relational":
+            raise CoLMLMError("TOFU's answers are annotated with questions, and not triples. Give another method.")
         if system.looks_up:
             own = {
                 "method": "deletion",
