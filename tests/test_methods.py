@@ -148,7 +148,7 @@ def test_written_keys_outlast_training_but_not_another_encoder(system, method, t
 @pytest.mark.parametrize("fault", ["unclosed", "stray token", "empty"])
 @pytest.mark.parametrize("method", WRITING)
 def test_a_bad_query_is_a_miss_and_decoding_goes_on(system, method, fault):
-    model, tokenizer, kb = system
+    model, tokenizer, _ = system
     closing = model.config.query_token_ids[-1]
     token = {"unclosed": tokenizer("a").input_ids[0], "stray token": model.config.fact_end_token_id, "empty": closing}
     if fault == "unclosed":
@@ -255,7 +255,7 @@ def test_an_adapter_keeps_the_methods_tokens_and_layers(work, method, tmp_path, 
     run(**settings, output_dir=tmp_path / "whole", max_steps=2, save_steps=1, held_out_documents=0)
     resumed = {"resume_from_checkpoint": tmp_path / "whole/checkpoint-1", "max_steps": 2}
     run(**settings, **resumed, output_dir=tmp_path / "resumed")
-    trained, tokenizer = load_model(tmp_path / "whole")
+    trained, _ = load_model(tmp_path / "whole")
     assert (trained.config.method, trained.config.frozen_encoder["dimension"]) == (method, 8)
     torch.testing.assert_close(weights(tmp_path / "resumed"), weights(trained), atol=2e-3, rtol=0)
     first = weights(tmp_path / "whole/checkpoint-1")
@@ -293,5 +293,5 @@ def test_an_encoder_runs_its_own_code_only_if_the_user_names_it(system, method, 
     (folder / "modules.json").write_text(json.dumps([{"idx": 0, "name": "0", "path": "", "type": "own.Module"}]))
     (folder / "own.py").write_text("raise SystemExit")
     model.config.frozen_encoder["name"] = str(folder)
-    with pytest.raises(CoLMLMError, match="runs code of its own.*COLMLM_TRUSTED_ENCODER"):
+    with pytest.raises(CoLMLMError, match=r"runs code of its own.*COLMLM_TRUSTED_ENCODER"):
         model.ask("Who?", kb)

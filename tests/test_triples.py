@@ -56,7 +56,8 @@ def test_only_training_keeps_an_object_that_the_text_does_not_state(tmp_path):
 
 def test_a_reply_never_changes_the_text():
     chunk = "She was born in Marrowgate in 1961, and left it."
-    reply = "She is born in<SUBJECT>She<RELATION>town<OBJECT> Marrowgate</FACT> Marrowgate in<SUBJECT>She 1961, and left it."
+    reply = "She is born in<SUBJECT>She<RELATION>town<OBJECT> Marrowgate</FACT> Marrowgate"
+    reply += " in<SUBJECT>She 1961, and left it."
     (fact,), drops = read_reply(chunk, reply)
     assert (chunk[fact.start : fact.end], fact.relation, drops) == ("Marrowgate", "town", {"broken tag": 1})
     assert read_reply(chunk, "Something else.") == ([], {NO_COPY: 1})

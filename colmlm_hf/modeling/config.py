@@ -48,7 +48,7 @@ class CoLMLMConfig(configuration_utils.PreTrainedConfig):
         fact_token_id, fact_end_token_id, question_token_id: `<FACT>`, `</FACT>` and `<FACT-q>`; by default the last
             three ids of the vocabulary.
         method: "colmlm", "asker", "relational", "cross-attention", or "standard", which looks nothing up.
-        frozen_encoder: For the three in between: the `name`, `revision`, `dimension` and `task` of their frozen encoder.
+        frozen_encoder: For the three in between: the `name`, `revision`, `dimension` and `task` of their encoder.
         query_token_ids, query_length: The tokens around a written query's parts, and the most that it may have.
         attended_facts: How many facts cross-attention retrieves at each step.
         key_recipe: The fields of a `KeyRecipe`; by default the paper's.
