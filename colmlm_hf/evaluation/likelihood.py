@@ -39,6 +39,7 @@ class Score(NamedTuple):
 def emptied(passage: Passage, system: System, keep_openings: bool) -> Passage:
     """Without its blocks, or with their `<FACT>` alone, which `score` then looks up at."""
     kept, inside, control = Passage([], []), False, system.control
+    keep_openings &= not system.fuses
     for token, predicted in zip(passage.ids, passage.predicted, strict=True):
         if not inside and (keep_openings or token != control.fact):
             kept.extend([token], predicted)

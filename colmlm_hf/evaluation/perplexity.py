@@ -9,7 +9,7 @@ Those tokens are the plain text's: the title and the end of the document count, 
 - `dynamic_thresholded` leaves out the block of a miss, as decoding does.
 
 Asker and Rel-LMLM write their own query in each block, and `dynamic_normalised` adds its loss. Cross-attention has no
-blocks, and so no `static`.
+blocks, and so no `static`. It is trained with its threshold, and always keeps that.
 """
 
 from collections.abc import Sequence
@@ -40,8 +40,9 @@ def document_losses(
     if system.looks_up and not system.fuses:
         variants["static"] = scored(system.without_base(), None, mask_control)
     if system.base is not None:
-        variants["dynamic"] = scored(system.at(-float("inf")), True, mask_control)
-        variants["dynamic_thresholded"] = scored(system, True, mask_control)
+        thresholded = scored(system, True, mask_control)
+        variants["dynamic"] = thresholded if system.fuses else scored(system.at(-float("inf")), True, mask_control)
+        variants["dynamic_thresholded"] = thresholded
     results = []
     for index, document in enumerate(documents):
         losses = {name: sum(one.loss for one in scores[index]) for name, scores in variants.items()}

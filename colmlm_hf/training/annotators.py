@@ -90,7 +90,9 @@ def launch(
     kinds: tuple[type, type],
     train: Callable[[Any, Any, list[Document], list[Document]], None],
     argv: Sequence[str] | None,
+    bare_rows: bool = False,
 ) -> None:
+    """With `bare_rows`, a row with no `facts` is a text that has none, as in a corpus of marked texts."""
     try:
         run, args = parse_settings(kinds, argv)
         if not run.model_name_or_path:
@@ -102,7 +104,7 @@ def launch(
             torch.set_num_threads(cores_per_process())
         set_seed(args.seed)
         corpus = load_corpus(run.dataset, run.dataset_split)
-        if bare := next((document for document in corpus if document.facts is None), None):
+        if bare := next((document for document in corpus if document.facts is None and not bare_rows), None):
             raise CoLMLMError(f'Document {bare.id!r} has no "facts". Annotate it, or give [] if it has none.')
         train(run, args, *hold_out(corpus, run.held_out_documents, args.seed))
     except CoLMLMError as error:

@@ -69,4 +69,4 @@ def train(run: TripleArguments, args: SFTConfig, documents: list[Document], held
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    launch((TripleArguments, SFTConfig), train, argv)
+    launch((TripleArguments, SFTConfig), train, argv, bare_rows=True)

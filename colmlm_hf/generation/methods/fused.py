@@ -1,7 +1,7 @@
 """The cross-attention method: every state is a query, and takes in the nearest values before it predicts a token."""
 
 from collections.abc import Callable, Mapping, Sequence
-from itertools import groupby
+from itertools import groupby, zip_longest
 from typing import Any
 
 import torch
@@ -14,7 +14,6 @@ from colmlm_hf.knowledge.records import Record, lookup_record
 
 # From states and each one's facts: the fused states, and the weights of attention [states, most facts].
 Fuse = Callable[[Tensor, list[list[Record]]], tuple[Tensor, Tensor]]
-_ATTENDED = 0.5  # of a step's attention, of which the rest goes to no fact
 
 
 class _Fusing(Lookahead):
@@ -41,7 +40,7 @@ class _Fusing(Lookahead):
 
 
 class FusedValues(Method):
-    """A lookup is the fact that a step attended to most, with its `attention`. Its `candidates` have theirs too."""
+    """A lookup is the fact that a step attended to most, with its share of all facts' `attention`, and its rivals."""
 
     reader = _Fusing
 
@@ -56,12 +55,12 @@ class FusedValues(Method):
         states, weights = self._fuse(states, [[one for one in own if one.score >= self._threshold] for own in found])
         lookups: list[Record | None] = []
         for own, shares in zip(found, weights.tolist(), strict=True):
-            facts = [Record(one, attention=share) for one, share in zip(own, shares + [0.0] * len(own), strict=False)]
-            facts.sort(key=lambda fact: -fact.attention)
-            attended = sum(shares) >= _ATTENDED
-            lookups.append(
-                Record(lookup_record(facts, self._threshold, True), attention=facts[0].attention) if attended else None
-            )
+            if not (total := sum(shares)):
+                lookups.append(None)
+                continue
+            pairs = sorted(zip_longest(own, shares, fillvalue=0.0), key=lambda pair: -pair[1])
+            facts = [Record(fact, attention=share / total) for fact, share in pairs if fact]
+            lookups.append(Record(lookup_record(facts, self._threshold, listed=True), attention=facts[0].attention))
         return states, lookups
 
     def citations(self, row: Row) -> list[Record]:
