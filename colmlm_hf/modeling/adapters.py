@@ -27,17 +27,19 @@ def read_settings(folder: Path) -> dict[str, Any]:
     return settings
 
 
+def trainable_rows(model: Any, ids: list[int]) -> Any:
+    return ids if model.config.tie_word_embeddings else {"embed_tokens": ids, "lm_head": ids}
+
+
 def add_lora(model: Any, rank: int, alpha: int, target_modules: list[str] | str) -> Any:
     """Wrap `model` for PEFT training of LoRA, of the control tokens' rows, and of all that we add to the backbone."""
     from peft import LoraConfig, get_peft_model
 
-    ids = model.config.reserved_ids
-    rows = ids if model.config.tie_word_embeddings else {"embed_tokens": ids, "lm_head": ids}
     config = LoraConfig(
         r=rank,
         lora_alpha=alpha,
         target_modules=target_modules,
-        trainable_token_indices=rows,
+        trainable_token_indices=trainable_rows(model, model.config.reserved_ids),
         modules_to_save=[name for name in ("projection", "fusion") if getattr(model, name) is not None] or None,
         task_type="CAUSAL_LM",
     )

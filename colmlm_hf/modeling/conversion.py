@@ -30,17 +30,25 @@ def _has_control_tokens(tokenizer: Any) -> bool:
     return set(CONTROL_TOKENS) <= tokenizer.get_added_vocab().keys()
 
 
-def add_tokens(tokenizer: Any, names: Sequence[str]) -> list[int]:
+def _add_tokens(tokenizer: Any, names: Sequence[str]) -> list[int]:
     tokenizer.add_special_tokens({"extra_special_tokens": list(names)}, replace_extra_special_tokens=False)
     if tokenizer.pad_token is None:
         tokenizer.pad_token = tokenizer.eos_token
     return tokenizer.convert_tokens_to_ids(list(names))
 
 
-def start_as(model: Any, tokenizer: Any, ids: list[int], stand_ins: Sequence[str]) -> None:
-    sources = [text_ids(tokenizer, text)[-1] for text in stand_ins]
-    for table in (model.get_input_embeddings(), model.get_output_embeddings()):
-        table.weight.data[ids] = table.weight.data[sources]
+def give_tokens(model: Any, tokenizer: Any, names: Sequence[str], stand_ins: Sequence[str]) -> list[int]:
+    """The ids of these special tokens. If the model lacks them, each starts as its stand-in's last token."""
+    trained = set(names) <= tokenizer.get_added_vocab().keys()
+    ids = _add_tokens(tokenizer, names)
+    if max(ids) >= model.config.get_text_config().vocab_size:
+        model.resize_token_embeddings(max(ids) + 1, mean_resizing=False)
+        trained = False
+    if not trained:
+        sources = [text_ids(tokenizer, text)[-1] for text in stand_ins]
+        for table in (model.get_input_embeddings(), model.get_output_embeddings()):
+            table.weight.data[ids] = table.weight.data[sources]
+    return ids
 
 
 def _config(text_config: Any, ids: list[int], **fields: Any) -> CoLMLMConfig:
@@ -72,14 +80,7 @@ def from_backbone(backbone: Any, tokenizer: Any = None, **options: Any) -> tuple
         if tokenizer is None:
             tokenizer = load_tokenizer(backbone, **options)
 
-    trained = _has_control_tokens(tokenizer)
-    ids = add_tokens(tokenizer, CONTROL_TOKENS)
-    if max(ids) >= plain.config.vocab_size:
-        plain.resize_token_embeddings(max(ids) + 1, mean_resizing=False)
-        trained = False
-    if not trained:
-        start_as(plain, tokenizer, ids, _STAND_INS)
-
+    ids = give_tokens(plain, tokenizer, CONTROL_TOKENS, _STAND_INS)
     config = _config(
         plain.config,
         ids,
@@ -125,7 +126,7 @@ def from_architecture(architecture: str, tokenizer: Any = None, **overrides: Any
     preset = json.loads(find_preset("modeling", architecture, ".json").read_bytes())
     if tokenizer is None:
         tokenizer = load_tokenizer(preset["tokenizer"]) if preset.get("tokenizer") else byte_tokenizer()
-    ids = add_tokens(tokenizer, CONTROL_TOKENS)
+    ids = _add_tokens(tokenizer, CONTROL_TOKENS)
     special = {"bos_token_id": tokenizer.bos_token_id, "eos_token_id": tokenizer.eos_token_id}
     size = max(len(tokenizer), preset["text_config"].get("vocab_size", 0))
     text_config = AutoConfig.for_model(**{**preset["text_config"], **special, "vocab_size": size, **overrides})

@@ -11,7 +11,7 @@ from colmlm_hf.corpus.queries import QUERY_FORMS
 from colmlm_hf.errors import CoLMLMError
 from colmlm_hf.hub.download import pin
 from colmlm_hf.modeling.config import PAPER_THRESHOLD
-from colmlm_hf.modeling.conversion import add_tokens, start_as
+from colmlm_hf.modeling.conversion import give_tokens
 from colmlm_hf.modeling.keys import KeyRecipe
 from colmlm_hf.modeling.text_encoder import TextEncoder
 
@@ -24,12 +24,8 @@ def add_query_tokens(model: Any, tokenizer: Any, method: str) -> None:
     model.config.query_token_ids = None
     if method in QUERY_FORMS:
         names = QUERY_FORMS[method].tokens
-        known = set(names) <= tokenizer.get_added_vocab().keys()
-        ids = model.config.query_token_ids = add_tokens(tokenizer, names)
-        if grown := max(ids) >= model.config.text_config.vocab_size:
-            model.resize_token_embeddings(max(ids) + 1, mean_resizing=False)
-        if grown or not known:
-            start_as(model, tokenizer, ids, [*_STAND_INS[: len(ids) - 1], _STAND_INS[-1]])
+        stand_ins = [*_STAND_INS[: len(names) - 1], _STAND_INS[-1]]
+        model.config.query_token_ids = give_tokens(model, tokenizer, names, stand_ins)
 
 
 def _text_encoder(own: dict[str, Any] | None, args: Any) -> dict[str, Any]:

@@ -13,7 +13,8 @@ from colmlm_hf.annotation.triples import CHUNK_TOKENS, TAGS, TripleAnnotator, pr
 from colmlm_hf.corpus.documents import TRIPLE, Document, check_facts
 from colmlm_hf.errors import CoLMLMError
 from colmlm_hf.hub.download import explain_failure
-from colmlm_hf.modeling.conversion import add_tokens, load_tokenizer, start_as
+from colmlm_hf.modeling.adapters import trainable_rows
+from colmlm_hf.modeling.conversion import give_tokens, load_tokenizer
 from colmlm_hf.training.annotators import AnnotatorArguments, launch, train_and_save
 from colmlm_hf.training.arguments import check_at_least, option
 from colmlm_hf.training.runs import notice
@@ -46,20 +47,14 @@ def examples(tokenizer: Any, documents: list[Document], chunk_tokens: int, max_l
 def train(run: TripleArguments, args: SFTConfig, documents: list[Document], held_out: list[Document]) -> None:
     check_at_least(run, chunk_tokens=16)
     tokenizer = load_tokenizer(run.backbone(), revision=run.model_revision)
-    known = set(TAGS) <= tokenizer.get_added_vocab().keys()
-    tags = add_tokens(tokenizer, TAGS)
+    with explain_failure("model", run.backbone()):
+        model = AutoModelForCausalLM.from_pretrained(run.backbone(), **run.loading(args))
+    tags = give_tokens(model, tokenizer, TAGS, _STAND_INS)
     training, evaluation = (
         examples(tokenizer, one, run.chunk_tokens, args.max_length) for one in (documents, held_out)
     )
-    with explain_failure("model", run.backbone()):
-        model = AutoModelForCausalLM.from_pretrained(run.backbone(), **run.loading(args))
-    if max(tags) >= model.get_input_embeddings().num_embeddings:
-        model.resize_token_embeddings(max(tags) + 1, mean_resizing=False)
-    if not known:
-        start_as(model, tokenizer, tags, _STAND_INS)
     if run.lora_r:
-        rows = tags if model.config.tie_word_embeddings else {"embed_tokens": tags, "lm_head": tags}
-        lora = run.lora(task_type="CAUSAL_LM", trainable_token_indices=rows)
+        lora = run.lora(task_type="CAUSAL_LM", trainable_token_indices=trainable_rows(model, tags))
         model = get_peft_model(model, lora, revision=run.model_revision)
     args.completion_only_loss = True
     trainer = SFTTrainer(
