@@ -40,7 +40,7 @@ def indexing(model: Any, tokenizer: Any, documents: Sequence[Document]) -> dict[
             [token for passage in passages for token in passage.ids]
             + [token for one in passages for branch in [*one.branches, *one.key_branches()] for token in branch.ids]
             for document in spanned
-            for passages in [passages_of(model, tokenizer, recipe_of(plain), to_store(document, model.config.method))]
+            for passages in [passages_of(model, tokenizer, recipe_of(plain), to_store(document))]
         ]
         systems = {
             "bare_own": lambda part: bare_forward(model, [token for ids in own[part::_PARTS] for token in ids]),

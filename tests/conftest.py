@@ -30,6 +30,12 @@ def own_layers(tmp_path_factory, monkeypatch):
 
 
 @pytest.fixture(autouse=True)
+def auto_is_fp32(monkeypatch):
+    """On every processor, so that a command's results can be compared exactly."""
+    monkeypatch.setattr("torch.cpu.get_capabilities", dict)
+
+
+@pytest.fixture(autouse=True)
 def spans_by_rule(request, monkeypatch):
     if not request.node.get_closest_marker("starter"):
         monkeypatch.setattr("colmlm_hf.indexing.spanning.DEFAULT", "rules")

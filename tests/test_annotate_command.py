@@ -34,7 +34,6 @@ ODD += ['In <FACT q="When?" a="1907">1907</FACT> &lt;FACT', "It opened in 1907. 
 @pytest.fixture(autouse=True)
 def workspace(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("torch.cpu.get_capabilities", dict)
     write_lines(Path("plain.jsonl"), PLAIN)
     write_lines(Path("years.jsonl"), YEARS)
 

@@ -14,7 +14,6 @@ from colmlm_hf.knowledge.records import Record
 @pytest.fixture
 def workspace(tmp_path, monkeypatch, colmlm):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("torch.cpu.get_capabilities", dict)  # fp32, so that results can be compared exactly
     model, _ = make_model(recipe="starter")
     model.config.retrieval_threshold = -1.0
     model.save_pretrained("model")

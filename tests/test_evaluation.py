@@ -150,7 +150,7 @@ def test_a_run_names_its_command_and_a_changed_base_makes_another(evaluating, co
 
 def test_two_processes_give_what_one_does(evaluating):
     arguments = "eval", "triviaqa", "--model", "ours", "--data", "data", "--device", "cpu", "--json", *ALWAYS
-    shared = json.loads(call(*launcher("ddp"), "-m", "colmlm_hf.cli", *arguments, "--out", "two"))
+    shared = json.loads(call(*launcher("ddp"), "-m", "colmlm_hf.cli", *arguments, "--dtype", "float32", "--out", "two"))
     (alone,) = evaluating("triviaqa", *ALWAYS).rows
     assert rounded(examples_of(shared)) == rounded(examples_of(alone))
 

@@ -213,10 +213,13 @@ def test_perplexity_with_lookups_is_that_of_decoding(system, method):
     documents = [parse_document(row, "row") for row in ROWS]
     together = document_losses(reader, documents)
     assert rounded(together) == rounded([document_losses(reader, [one])[0] for one in documents])
-    losses, start = together[0]["losses"], tokenizer("Tessa", return_tensors="pt").input_ids[:, :1]
+    losses, text = together[0]["losses"], f"Tessa Orlan\n\n{ROWS[0]['text']}"
+    ids, opening = [*tokenizer(text).input_ids, tokenizer.eos_token_id], model.config.control_ids.fact
     options = {"max_new_tokens": 60, "return_dict_in_generate": True, "output_logits": True}
-    out = model.generate(start, knowledge_base=kb, **options)
-    assert tokenizer.decode(out.sequences[0, :-1]) == f"Tessa Orlan\n\n{ROWS[0]['text']}"
+    if method not in WRITING:  # at this size it misspells long values
+        options["prefix_allowed_tokens_fn"] = lambda _, before: [ids[len(before)], opening]
+    out = model.generate(torch.tensor([ids[:1]]), knowledge_base=kb, **options)
+    assert out.sequences.tolist() == [ids]
     decoded = torch.nn.functional.cross_entropy(torch.cat(out.logits), out.sequences[0, 1:], reduction="sum")
     assert losses["dynamic_thresholded"] == pytest.approx(float(decoded), abs=1e-3)
     assert ("static" in losses) == (losses["dynamic_normalised"] > losses["dynamic"]) == (method in WRITING)

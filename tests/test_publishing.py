@@ -237,7 +237,7 @@ def test_the_command_tells_each_kind(tmp_path, hub, colmlm, model, kb, tagger, a
         (["push", "model", "org/x", "--squash"], "--squash does not apply to a model"),
         (["push", "model", "not a name"], "like org/name"),
         (["push", "model", "org/1"], "holds another kind (knowledge base)"),
-        (["push", tagger, "org/4"], "holds the other annotator"),
+        (["push", tagger, "org/4"], "holds another kind of annotator"),
         (["kb", "info", "--kb", "org/0"], "org/0 is not a knowledge base"),
         (["kb", "info", "--kb", "org/2"], "no such repository"),
         (["ask", "Who?", "--kb", "org/1", "--model", "org/1"], "org/1 is not a model"),

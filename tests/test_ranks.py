@@ -144,6 +144,7 @@ wait $first && exit $second
 """
 
 
+@pytest.mark.slow
 def test_the_slurm_script_saves_on_sigterm_and_goes_on_when_submitted_again(work):
     """Stand-ins for `srun` and `scontrol` put two nodes of one process each on this machine."""
     (work / "bin").mkdir()

@@ -171,9 +171,9 @@ def test_the_figures_reach_whatever_listens_to_the_logs(tmp_path, small, monkeyp
 def test_held_out_subjects_are_never_trained_on(small, monkeypatch):
     seen, real = {True: set(), False: set()}, objective.forward
 
-    def recording(model, batch, *arguments):
+    def recording(model, config, batch, *arguments):
         seen[model.training].update(batch["questions"].tolist())
-        return real(model, batch, *arguments)
+        return real(model, config, batch, *arguments)
 
     monkeypatch.setattr(objective, "forward", recording)
     monkeypatch.setattr("colmlm_hf.training.held_out.forward", recording)

@@ -76,7 +76,7 @@ def test_a_long_document_is_cut_between_blocks_and_keeps_its_title():
     assert len(pieces) > 5 and max(len(piece.passage) for piece in pieces) <= 64
     assert "".join(text.removeprefix("Viaduct\n\n") for text in texts) == long["text"] + TOKENIZER.eos_token
     assert all(text.startswith("Viaduct\n\n") for text in texts) and corpus.size.pairs == 40
-    for passage, questions, _ in pieces:
+    for passage, questions, *_ in pieces:
         for key, question in zip(passage.keys, questions, strict=True):
             value = TOKENIZER.decode(passage.ids[key + 1 : passage.ids.index(control.fact_end, key)])
             assert TOKENIZER.decode(question) == f"Is it{value}<FACT-q>"

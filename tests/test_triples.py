@@ -65,7 +65,7 @@ def test_a_reply_never_changes_the_text():
 
 def test_a_trained_annotator_makes_a_corpus_of_plain_text(tmp_path, colmlm, hub):
     corpus = write_lines(tmp_path / "triples.jsonl", [*ROWS, {"text": "So."}])
-    flags = "--dataset", corpus, "--max_steps", 150, "--learning_rate", 1e-2, "--activation_checkpointing", "false"
+    flags = "--dataset", corpus, "--max_steps", 80, "--learning_rate", 1e-2, "--activation_checkpointing", "false"
     flags += "--gradient_accumulation_steps", 1, "--per_device_train_batch_size", 4
     folder = train("triple", tmp_path, *flags, recipe="paper-triple-annotator.yaml")
     assert colmlm("push", folder, "org/triples").status == 0

@@ -35,7 +35,7 @@ class Rules:
     shard: tuple[int, int] | None = None
 
 
-def to_store(document: Document, method: str) -> StoredDocument:
+def to_store(document: Document, method: str = "colmlm") -> StoredDocument:
     facts = [StoredFact(span.start, span.end, query=query_of(span, method)) for span in document.facts or ()]
     return StoredDocument(document.id, document.title, document.text, document.metadata, facts)
 

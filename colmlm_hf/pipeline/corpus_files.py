@@ -2,13 +2,15 @@
 
 import json
 from collections.abc import Iterable
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
 from colmlm_hf.annotation.annotator import facts_type
 from colmlm_hf.corpus.batches import in_batches
-from colmlm_hf.corpus.documents import CORPUS_VERSION, Document
+from colmlm_hf.corpus.documents import CORPUS_VERSION, TRIPLE, Document
 from colmlm_hf.corpus.tags import to_tags
+from colmlm_hf.errors import CoLMLMError
 from colmlm_hf.indexing.readers.files import require
 
 _GROUP_CHARACTERS = 4_000_000  # of text, in one of Parquet's row groups
@@ -40,12 +42,23 @@ def write_rows(path: Path, kind: str, rows: Iterable[dict[str, Any]], markup: bo
     return None
 
 
+def _has_triples(rows: list[dict[str, Any]]) -> bool:
+    return any(name in fact for row in rows for fact in row.get("facts") or () for name in TRIPLE)
+
+
 def _write_parquet(path: Path, rows: Iterable[dict[str, Any]], markup: bool) -> None:
     pa, parquet = (require(name, "data", "or writing Parquet") for name in ("pyarrow", "pyarrow.parquet"))
-    body = {"markup": pa.bool_()} if markup else {"facts": facts_type(triples=True)}
+    groups = in_batches(rows, lambda row: len(row["text"]) + _ROW_CHARACTERS, _GROUP_CHARACTERS)
+    first = list(islice(groups, 1))
+    triples = any(map(_has_triples, first))
+    body = {"markup": pa.bool_()} if markup else {"facts": facts_type(triples)}
     strings = dict.fromkeys(("id", "title", "text"), pa.string())
     schema = pa.schema({**strings, **body, "metadata": pa.string(), "format_version": pa.int64()})
     with parquet.ParquetWriter(path, schema, compression="zstd") as writer:
-        for group in in_batches(rows, lambda row: len(row["text"]) + _ROW_CHARACTERS, _GROUP_CHARACTERS):
+        for group in chain(first, groups):
+            if not triples and _has_triples(group):
+                raise CoLMLMError(
+                    "Only the later rows have triples, which a Parquet file cannot hold. Write JSON Lines."
+                )
             flat = [{**row, "metadata": json.dumps(row["metadata"])} for row in group]
             writer.write_table(pa.Table.from_pylist(flat, schema))

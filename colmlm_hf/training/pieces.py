@@ -119,7 +119,7 @@ class PieceEncoder:
                 firsts.append(len(keys))
                 own.append(value)
                 keys += range(key, max(key + 1, min(key + length, limit)))
-            attending.append(Piece(replace(passage, keys=keys), questions, firsts, own))
+            attending.append(Piece(replace(passage, keys=keys), questions, firsts, tuple(own)))
         return attending
 
     def _keyed(self, encoder: Encoder, document: Document) -> list[Piece]:

@@ -64,7 +64,7 @@ def _records(source: Source, encode: PieceEncoder) -> Iterator[dict[str, Any]]:
 def piece_of(record: dict[str, Any]) -> Piece:
     branches = [Branch(**branch) for branch in record["branches"]]
     passage = Passage(record["ids"], record["predicted"], record["keys"], branches, key_id=record["key_id"])
-    return Piece(passage, record["questions"], record["answers"], record["values"])
+    return Piece(passage, record["questions"], record["answers"], tuple(record["values"]))
 
 
 def _write(source: Source, encode: PieceEncoder, sink: Any) -> None:
