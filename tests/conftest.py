@@ -32,7 +32,8 @@ def own_layers(tmp_path_factory, monkeypatch):
 @pytest.fixture(autouse=True)
 def auto_is_fp32(monkeypatch):
     """On every processor, so that a command's results can be compared exactly."""
-    monkeypatch.setattr("torch.cpu.get_capabilities", dict)
+    others = {name: value for name, value in torch.cpu.get_capabilities().items() if "bf16" not in name}
+    monkeypatch.setattr("torch.cpu.get_capabilities", lambda: others)
 
 
 @pytest.fixture(autouse=True)

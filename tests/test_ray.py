@@ -105,7 +105,7 @@ def _has_rows(path, table):
 
 def run_on_ray(*arguments, kill_at=None):
     """With `kill_at`, a file's pattern and a table in it, one worker is killed as soon as that has rows."""
-    command = [sys.executable, "-m", "colmlm_hf.cli", *map(str, [*arguments, *RAY, "--json"])]
+    command = [sys.executable, "-m", "colmlm_hf.cli", *map(str, [*arguments, *RAY, "--dtype", "float32", "--json"])]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
         if kill_at:
             while not any(_has_rows(path, kill_at[1]) for path in Path().glob(kill_at[0])):

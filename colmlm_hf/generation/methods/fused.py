@@ -1,7 +1,7 @@
 """The cross-attention method: every state is a query, and takes in the nearest values before it predicts a token."""
 
 from collections.abc import Callable, Mapping, Sequence
-from itertools import groupby, zip_longest
+from itertools import chain, groupby, repeat
 from typing import Any
 
 import torch
@@ -58,8 +58,8 @@ class FusedValues(Method):
             if not (total := sum(shares)):
                 lookups.append(None)
                 continue
-            pairs = sorted(zip_longest(own, shares, fillvalue=0.0), key=lambda pair: -pair[1])
-            facts = [Record(fact, attention=share / total) for fact, share in pairs if fact]
+            pairs = sorted(zip(own, chain(shares, repeat(0.0)), strict=False), key=lambda pair: -pair[1])
+            facts = [Record(fact, attention=share / total) for fact, share in pairs]
             lookups.append(Record(lookup_record(facts, self._threshold, listed=True), attention=facts[0].attention))
         return states, lookups
 
