@@ -9,6 +9,7 @@ from contextlib import closing
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
@@ -124,9 +125,13 @@ def naive_generate(model, tokenizer, kb, prompt, max_new_tokens, threshold, forc
     return visible, stream, found
 
 
-def rounded(results):
-    """Results with their scores cut to three places, since the last bits depend on how the weights lie in memory."""
-    return json.loads(json.dumps(results), parse_float=lambda text: round(float(text), 3))
+def as_json(results):
+    return json.loads(json.dumps(results))
+
+
+def about(results):
+    """Equal to the same results with scores a little off: their last bits depend on the processor and the batch."""
+    return json.loads(json.dumps(results), parse_float=lambda text: pytest.approx(float(text), rel=1e-5, abs=5e-4))
 
 
 def write_lines(path, rows):

@@ -4,7 +4,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from helpers import DOCUMENTS, PROMPTS, make_model, rounded, run_python, write_lines
+from helpers import DOCUMENTS, PROMPTS, about, as_json, make_model, run_python, write_lines
 
 from colmlm_hf import KnowledgeBase
 from colmlm_hf.cli.output import describe_completion
@@ -26,7 +26,7 @@ def workspace(tmp_path, monkeypatch, colmlm):
 def test_ask_prints_what_the_api_returns_in_order(workspace, colmlm):
     Path("questions").write_text('Who?\n\n{"question": "Is <FACT> text?"}\nWhen?\n')
     printed = colmlm("ask", "--kb", "kb", "--input", "questions", "--json").rows
-    assert rounded(printed) == rounded(workspace.ask(["Who?", "Is <FACT> text?", "When?"], "kb"))
+    assert as_json(printed) == about(workspace.ask(["Who?", "Is <FACT> text?", "When?"], "kb"))
     assert printed[0]["lookups"][0]["metadata"] == {"source": "documents.jsonl"}
     assert printed[0]["lookups"][0]["sentence"] in colmlm("ask", "--kb", "kb", "Who?").out
     assert colmlm("ask", "--kb", "kb", "Who?", "--retrieval-threshold", 2).out.startswith("No answer")
@@ -37,7 +37,7 @@ def test_ask_with_no_question_answers_each_line_with_one_model(workspace, colmlm
         "sys.stdin", io.TextIOWrapper(io.BytesIO(b"Who?\n\ncaf\xe9?\n" + b"7" * 600 + b"\nWhen?\n"), "utf-8")
     )
     run = colmlm("ask", "--kb", "kb", "--json")
-    assert rounded(run._replace(status=0).rows) == rounded(workspace.ask(["Who?", "When?"], "kb"))
+    assert as_json(run._replace(status=0).rows) == about(workspace.ask(["Who?", "When?"], "kb"))
     assert (run.err.count("error: "), run.status) == (2, 1)
 
 

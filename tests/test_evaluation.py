@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from evaluation_helpers import QUESTIONS, examples_of, trex_row
-from helpers import DOCUMENTS, call, contents_of, make_model, make_plain, rounded, row, write_lines
+from helpers import DOCUMENTS, about, as_json, call, contents_of, make_model, make_plain, row, write_lines
 from hypothesis import given
 from hypothesis import strategies as st
 from tiny_annotators import save_encoder
@@ -32,7 +32,7 @@ def test_outputs_are_those_of_generate_with_the_papers_prompt(evaluating, model,
         (result,) = evaluating("triviaqa", "--kb", "kb", "--lookup", lookup, "--batch-size", 3).rows
         expected = complete(model, tokenizer, prompts, 1, knowledge_base=kb, lookup=lookup, max_new_tokens=32)
         saved = [[one["prompt"], one["text"], one["lookups"]] for one in examples_of(result)]
-        assert rounded(saved) == rounded([[one.prompt, one.text, one.lookups] for one in expected])
+        assert as_json(saved) == about([[one.prompt, one.text, one.lookups] for one in expected])
         assert (result["task"], result["n"], result["settings"]["lookup"]) == ("triviaqa", 5, lookup)
 
 
@@ -134,7 +134,7 @@ def test_a_stopped_run_carries_on_and_a_finished_one_is_not_repeated(evaluating,
     with next(Path("runs").rglob("answers.*")).open("a") as file:
         file.write('[4, {"cut off')
     (result,) = evaluating(*command).rows
-    assert rounded(examples_of(result)) == rounded(expected)
+    assert as_json(examples_of(result)) == about(expected)
     assert evaluating(*command).rows == [result] and len(seen) == 5
 
 
@@ -152,7 +152,7 @@ def test_two_processes_give_what_one_does(evaluating):
     arguments = "eval", "triviaqa", "--model", "ours", "--data", "data", "--device", "cpu", "--json", *ALWAYS
     shared = json.loads(call(*launcher("ddp"), "-m", "colmlm_hf.cli", *arguments, "--dtype", "float32", "--out", "two"))
     (alone,) = evaluating("triviaqa", *ALWAYS).rows
-    assert rounded(examples_of(shared)) == rounded(examples_of(alone))
+    assert as_json(examples_of(shared)) == about(examples_of(alone))
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from helpers import DOCUMENTS, rounded, row, run_python, stored_keys
+from helpers import DOCUMENTS, about, as_json, row, run_python, stored_keys
 
 from colmlm_hf import KnowledgeBase
 from colmlm_hf.knowledge import backend
@@ -198,7 +198,7 @@ def test_a_base_finds_its_saved_model(tmp_path, model, tokenizer, kb):
     model.save_pretrained(tmp_path / "model")
     model.save_pretrained(tmp_path / "temporary")
     KnowledgeBase.create(tmp_path / "second", model, tokenizer).add_documents(DOCUMENTS)
-    assert rounded(KnowledgeBase.from_pretrained(tmp_path / "second").search("Who?")) == rounded(kb.search("Who?"))
+    assert as_json(KnowledgeBase.from_pretrained(tmp_path / "second").search("Who?")) == about(kb.search("Who?"))
     shutil.rmtree(tmp_path / "model")
     with pytest.raises(ValueError, match="is no longer at"):
         KnowledgeBase.from_pretrained(tmp_path / "second").load_model()

@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 import torch
-from helpers import make_model, rounded, run_python, write_lines
+from helpers import about, as_json, make_model, run_python, write_lines
 from method_helpers import RIVALS, ROWS, STARTS, naive_fused, naive_written, save_text_encoder
 from training_helpers import make_trainer, run, weights
 
@@ -62,7 +62,7 @@ def test_a_batch_equals_its_rows_and_cached_equals_recomputed(system, method, th
     uncached = generated(*system, STARTS, retrieval_threshold=threshold, use_cache=False)
     for others, theirs in (uncached, ([one[0][0] for one in alone], [one[1][0] for one in alone])):
         assert others == streams
-        assert rounded(theirs) == rounded(lookups)
+        assert as_json(theirs) == about(lookups)
 
 
 STRANGER = """
@@ -83,7 +83,7 @@ def test_saved_models_generate_the_same_without_the_package(work, tmp_path):
     for method, line in zip(RIVALS, printed.splitlines(), strict=True):
         ours = generated(*load_model(work / method), work / f"{method}-kb", STARTS[:1])
         assert ours[1][0][0].value == "Marrowgate"
-        assert rounded(json.loads(line)) == rounded(ours)
+        assert as_json(json.loads(line)) == about(ours)
 
 
 @pytest.mark.parametrize("method", RIVALS)
@@ -212,7 +212,7 @@ def test_perplexity_with_lookups_is_that_of_decoding(system, method):
     reader = System(model, tokenizer).with_base(kb)
     documents = [parse_document(row, "row") for row in ROWS]
     together = document_losses(reader, documents)
-    assert rounded(together) == rounded([document_losses(reader, [one])[0] for one in documents])
+    assert as_json(together) == about([document_losses(reader, [one])[0] for one in documents])
     losses, text = together[0]["losses"], f"Tessa Orlan\n\n{ROWS[0]['text']}"
     ids, opening = [*tokenizer(text).input_ids, tokenizer.eos_token_id], model.config.control_ids.fact
     options = {"max_new_tokens": 60, "return_dict_in_generate": True, "output_logits": True}

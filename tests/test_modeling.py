@@ -3,7 +3,7 @@ import json
 
 import pytest
 import torch
-from helpers import DOCUMENTS, PROMPTS, make_model, make_plain, make_tokenizer, naive_generate, rounded
+from helpers import DOCUMENTS, PROMPTS, about, as_json, make_model, make_plain, make_tokenizer, naive_generate
 from transformers import LlamaForCausalLM
 
 from colmlm_hf import CoLMLMForCausalLM, KnowledgeBase
@@ -84,7 +84,7 @@ def test_loaded_equals_saved(tmp_path, recipe):
     options = {"knowledge_base": kb, "max_new_tokens": 12, "return_dict_in_generate": True}
     one, other = model.generate(**inputs, **options), loaded.generate(**inputs, **options)
     assert torch.equal(one.sequences_with_facts, other.sequences_with_facts)
-    assert rounded(one.lookups) == rounded(other.lookups) and any(one.lookups)
+    assert as_json(one.lookups) == about(other.lookups) and any(one.lookups)
 
 
 def test_a_checkpoint_opens_as_the_plain_backbone_and_back(tmp_path, model, tokenizer):

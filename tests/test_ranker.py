@@ -4,7 +4,7 @@ import random
 
 import pytest
 import torch
-from helpers import DOCUMENTS, make_model, rounded, row, with_random_ranker
+from helpers import DOCUMENTS, about, as_json, make_model, row, with_random_ranker
 
 from colmlm_hf import CoLMLMForCausalLM, KnowledgeBase
 from colmlm_hf.corpus.documents import parse_document
@@ -85,7 +85,7 @@ def test_the_ranker_is_saved_with_the_model_and_works_in_bf16(tmp_path, ranked):
     model, _, kb = ranked
     model.save_pretrained(tmp_path / "saved")
     again = CoLMLMForCausalLM.from_pretrained(tmp_path / "saved")
-    assert rounded(again.ask("Who?", kb, -1)) == rounded(model.ask("Who?", kb, -1))
+    assert as_json(again.ask("Who?", kb, -1)) == about(model.ask("Who?", kb, -1))
     assert again.bfloat16().ask("Who?", kb, -1).lookups[0].score == pytest.approx(kb.search("Who?")[0].score, abs=0.1)
 
 

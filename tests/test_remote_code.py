@@ -5,7 +5,7 @@ import json
 import sys
 
 import pytest
-from helpers import DOCUMENTS, make_model, rounded, run_python, with_random_ranker
+from helpers import DOCUMENTS, about, as_json, make_model, run_python, with_random_ranker
 
 from colmlm_hf import KnowledgeBase
 
@@ -51,7 +51,7 @@ def test_a_stranger_gets_the_same_cited_answer(tmp_path, saved, hub):
             hub.add("org/again", tmp_path / "again")
             kb.push_to_hub("org/kb", model="org/again")
         result, refusal = map(json.loads, run_python(STRANGER, *arguments).splitlines())
-        assert rounded(result) == rounded([out.sequences.tolist(), out.lookups, model.ask(["Who?"], kb)])
+        assert as_json(result) == about([out.sequences.tolist(), out.lookups, model.ask(["Who?"], kb)])
         assert refusal.endswith("Install colmlm-hf.")
 
 

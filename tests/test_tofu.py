@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 from evaluation_helpers import examples_of
-from helpers import rounded
+from helpers import about, as_json
 
 from colmlm_hf import KnowledgeBase
 from colmlm_hf.corpus.encoding import Passage
@@ -59,7 +59,7 @@ def test_npo_lowers_the_forget_sets_probability_and_carries_on_after_a_stop(eval
         patch.setattr(npo, "unlearn", stopping)
         assert evaluating(*command, "--out", "stopped", model="plain").status
     (again,) = evaluating(*command, "--out", "stopped", model="plain").rows
-    assert rounded(examples_of(again)) == rounded(examples_of(result))
+    assert as_json(examples_of(again)) == about(examples_of(result))
 
 
 def test_the_npo_step_follows_its_formula(model, tokenizer):

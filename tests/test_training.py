@@ -4,7 +4,7 @@ import random
 import numpy as np
 import pytest
 import torch
-from helpers import DOCUMENTS, ROOT, make_plain, make_tokenizer, rounded, row, write_lines
+from helpers import DOCUMENTS, ROOT, about, as_json, make_plain, make_tokenizer, row, write_lines
 from training_helpers import CORPUS, QUIET, make_trainer
 
 from colmlm_hf import CoLMLMForCausalLM, CoLMLMTrainer, CoLMLMTrainingArguments, KnowledgeBase
@@ -141,7 +141,7 @@ def test_a_base_keeps_its_starter_and_a_newer_one_answers_through_it(tmp_path, m
 
     new, _ = install(train_adapter(tmp_path, "new", "--seed", 1))
     for answering in (new, kb.load_model()[0]):
-        assert rounded(answering.ask(["Who?"], kb.folder)) == rounded(old.ask(["Who?"], kb))
+        assert as_json(answering.ask(["Who?"], kb.folder)) == about(old.ask(["Who?"], kb))
     assert "another version of the starter" in warnings_logged[0]
     with pytest.raises(ValueError, match="another model"):
         load_model(tmp_path / "new")[0].ask(["Who?"], kb)

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from helpers import DOCUMENTS, make_model, rounded, row, stored_keys
+from helpers import DOCUMENTS, about, as_json, make_model, row, stored_keys
 
 from colmlm_hf import KnowledgeBase
 from colmlm_hf.hub.checksums import checksum
@@ -40,10 +40,10 @@ def interrupt(done, total):
 @pytest.mark.parametrize("out", [None, "new"])
 def test_an_interrupted_rekey_carries_on(tmp_path, kb, model, newer, monkeypatch, out):
     monkeypatch.setattr(rows, "_DOCUMENTS_AT_ONCE", 1)
-    out, before, steps = out and tmp_path / out, rounded(kb.search("Who?")), []
+    out, before, steps = out and tmp_path / out, about(kb.search("Who?")), []
     with pytest.raises(KeyboardInterrupt):
         kb.rekey(*newer, out=out, progress=interrupt)
-    assert rounded(kb.search("Who?")) == before
+    assert as_json(kb.search("Who?")) == before
     result = kb.rekey(*newer, out=out, progress=lambda done, total: steps.append(done))
     assert steps == [2, 3] and len(result.search("Who?", 20)) == 8
     assert (kb.manifest.key_space == model.config.key_space) == bool(out)
