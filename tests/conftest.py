@@ -1,4 +1,5 @@
 import json
+import os
 import time
 from types import SimpleNamespace
 from typing import NamedTuple
@@ -6,6 +7,7 @@ from typing import NamedTuple
 import pytest
 import torch
 from evaluation_helpers import write_benchmarks
+from filelock import FileLock
 from helpers import DOCUMENTS, make_model, make_plain, write_lines
 from hypothesis import settings
 from loopback_hub import environment_for, serve_hub
@@ -123,19 +125,27 @@ def colmlm(capsys):
     return run
 
 
-@pytest.fixture(scope="session")
-def tagger(tmp_path_factory):
+def trained_once(tmp_path_factory, kind, *flags):
+    """For all of xdist's workers, whose temporary folders have one parent."""
     from tiny_annotators import train
 
-    return train("span", tmp_path_factory.mktemp("tagger"), "--max_steps", 60, "--max_length", 64)
+    own = tmp_path_factory.getbasetemp()
+    shared = (own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / f"{kind}-annotator"
+    with FileLock(f"{shared}.lock"):
+        if not shared.exists():
+            train(kind, tmp_path_factory.mktemp(kind), *flags).rename(shared)
+    return shared
+
+
+@pytest.fixture(scope="session")
+def tagger(tmp_path_factory):
+    return trained_once(tmp_path_factory, "span", "--max_steps", 60, "--max_length", 64)
 
 
 @pytest.fixture(scope="session")
 def asker(tmp_path_factory):
-    from tiny_annotators import train
-
     flags = "--format", "compact", "--document_length", 128, "--max_length", 512, "--activation_checkpointing", "false"
-    return train("question", tmp_path_factory.mktemp("asker"), "--max_steps", 200, *flags)
+    return trained_once(tmp_path_factory, "question", "--max_steps", 200, *flags)
 
 
 @pytest.fixture

@@ -6,8 +6,10 @@ import shutil
 
 import pytest
 import torch
+from evaluation_helpers import examples_of, marking, write_benchmarks
 from helpers import about, as_json, make_model, run_python, write_lines
 from method_helpers import RIVALS, ROWS, STARTS, naive_fused, naive_written, save_text_encoder
+from scripted_server import ScriptedServer
 from training_helpers import make_trainer, run, weights
 
 from colmlm_hf import CoLMLMCollator, KnowledgeBase
@@ -244,6 +246,32 @@ def test_the_commands_take_each_method(work, method, colmlm, hub, tmp_path):
         == 0
     )
     assert "[1]" in colmlm("generate", STARTS[0], "--kb", "org/kb").out
+
+
+@pytest.mark.parametrize("method", RIVALS)
+def test_every_task_evaluates_each_method(system, method, work, colmlm, asker, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    data = write_benchmarks(tmp_path / "data")
+    common = "--kb", "own", "--model", work / method, "--data", data, "--max-new-tokens", 12, "--json"
+    tasks = "triviaqa", "trex", "simpleqa", "factscore", "nlu", "deletion"
+    with ScriptedServer(marking) as server:
+        judge = "--judge", "scripted", "--judge-url", server.url, "--evidence", work / "corpus.jsonl"
+        results = colmlm("eval", *tasks, *common, *judge, "--lookup", "force", "--retrieval-threshold", -1).rows
+    assert [one["task"] for one in results] == list(tasks) and all(one["n"] for one in results)
+    assert all(one["lookups"] for one in examples_of(results[0]))
+    tofu = colmlm("eval", "tofu", *common, "--questions", asker, "--epochs", 1, "--points", 1)
+    if method == "relational":
+        assert "not triples" in tofu.err
+    else:
+        assert [point["step"] for point in tofu.rows[0]["details"]["curve"]] == [0, 6]
+    assert colmlm("report", "runs").status == 0
+
+
+@pytest.mark.parametrize("method", RIVALS)
+def test_a_fact_is_forgotten_under_each_method(system, method):
+    model, _, kb = system
+    assert kb.forget("Where was Tessa Orlan born?", values=["Marrowgate"]).deleted
+    assert not kb.audit("Marrowgate") and model.ask("Where was she born?", kb, -1).answer != "Marrowgate"
 
 
 @pytest.mark.parametrize("method", ["relational", "cross-attention"])

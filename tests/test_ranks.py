@@ -11,6 +11,7 @@ import psutil
 import pytest
 import torch
 from helpers import DOCUMENTS, ROOT, make_model, row, write_lines
+from method_helpers import save_text_encoder
 from safetensors.torch import load_file
 from training_helpers import (
     ONE_STEP,
@@ -44,6 +45,10 @@ LONGER = {
     "mask_same_questions": True,
     "activation_checkpointing": True,
 }
+OTHER_METHODS = {
+    method: {**ONE_ROW, "dataset": "lopsided.jsonl", "method": method, "text_encoder": "encoder"}
+    for method in ("asker", "cross-attention")
+}
 
 
 @pytest.fixture(scope="module")
@@ -51,6 +56,7 @@ def work(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
     make_model()[0].save_pretrained(folder / "start")
     make_model(tie_word_embeddings=True)[0].save_pretrained(folder / "tied")
+    save_text_encoder(folder / "encoder")
     write_lines(folder / "lopsided.jsonl", LOPSIDED)
     write_lines(folder / "uneven.jsonl", towns(6))
     write_lines(folder / "towns.jsonl", towns(30) + towns(10))
@@ -60,6 +66,8 @@ def work(tmp_path_factory):
         patch.setenv("CUDA_VISIBLE_DEVICES", "")
         run(**LONGER, output_dir="alone", use_cpu=True)
         run(**LONGER, output_dir="lora", use_cpu=True, lora_r=2)
+        for method, settings in OTHER_METHODS.items():
+            run(**{**settings, "output_dir": method, "use_cpu": True})
         yield folder
 
 
@@ -78,6 +86,7 @@ def runs(name):
         {**LONGER, "output_dir": f"{name}/longer"},
         {**LONGER, "output_dir": f"{name}/bf16", "bf16": True},
         {**LONGER, "output_dir": f"{name}/resumed", "resume_from_checkpoint": f"{name}/longer/checkpoint-2"},
+        *({**settings, "output_dir": f"{name}/{method}"} for method, settings in OTHER_METHODS.items()),
     ]
 
 
@@ -113,6 +122,11 @@ def test_a_packed_run_does_not_depend_on_the_number_of_ranks(work, results):
     torch.testing.assert_close(weights(results / "longer"), weights(work / "alone"), atol=2e-5, rtol=0)
     for name in ("loss", "token_loss", "contrastive_loss", "retrieval_accuracy", "pairs", "eval_loss"):
         assert logged(results / "longer", name) == pytest.approx(logged(work / "alone", name), rel=1e-4) != []
+
+
+@pytest.mark.parametrize("method", OTHER_METHODS)
+def test_nor_does_another_methods_step(work, results, method):
+    torch.testing.assert_close(weights(results / method), weights(work / method), atol=2e-4, rtol=1e-3)
 
 
 def test_bf16_keeps_fp32_weights(results):

@@ -39,7 +39,7 @@ class Score(NamedTuple):
 def emptied(passage: Passage, system: System, keep_openings: bool) -> Passage:
     """Without its blocks, or with their `<FACT>` alone, which `score` then looks up at."""
     kept, inside, control = Passage([], []), False, system.control
-    keep_openings &= not system.fuses
+    keep_openings &= not system.fuses  # it looks up at every token
     for token, predicted in zip(passage.ids, passage.predicted, strict=True):
         if not inside and (keep_openings or token != control.fact):
             kept.extend([token], predicted)
@@ -245,8 +245,6 @@ def score(system: System, passages: Sequence[Passage], mask_control: bool = Fals
     """
     if not _fits_engine(system):
         return [_score_alone(system, passage) for passage in passages]
-    if system.fuses:  # it reads no blocks, and looks up at every token
-        passages = [emptied(passage, system, keep_openings=False) for passage in passages]
     groups: list[list[int]] = []
     longest = 0
     for index in sorted(range(len(passages)), key=lambda index: passages[index].ids):

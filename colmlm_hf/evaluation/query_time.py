@@ -23,7 +23,6 @@ from colmlm_hf.generation.methods.written import write_queries
 from colmlm_hf.indexing.creating import recipe_for
 from colmlm_hf.modeling.keys import KeyRecipe
 from colmlm_hf.modeling.states import make_queries
-from colmlm_hf.modeling.text_encoder import TextEncoder
 
 _SITES = 1500
 
@@ -37,7 +36,7 @@ def _form(system: System, recipe: KeyRecipe, engine: Engine, stream: list[int]) 
     began = time.perf_counter()
     if system.writes_queries:
         (query,) = write_queries(model.config, system.tokenizer, engine.next_logits, {0: stream + added})
-        TextEncoder.of(model.config, model.device)([query.text] if query.text else [])
+        make_queries(model, system.tokenizer, recipe, None, [query.text] if query.text else [])
         added += query.ids if query.text else model.config.query_token_ids[1:]
     else:
         state = engine.outcomes({0: stream + added}, {0: 1}, [0])[0][0] if added else state

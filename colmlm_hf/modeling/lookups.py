@@ -30,7 +30,6 @@ from colmlm_hf.modeling.fusion import fuse
 from colmlm_hf.modeling.key_space import default_threshold, model_for, recipe_of
 from colmlm_hf.modeling.ranker import best_facts
 from colmlm_hf.modeling.states import make_queries, question_queries, read_states
-from colmlm_hf.modeling.text_encoder import TextEncoder
 
 logger = logging.get_logger("transformers.colmlm")
 
@@ -58,10 +57,7 @@ def method_of(model: Any, base: KnowledgeBaseReader, threshold: float, top_k: in
     k = check_top_k(top_k) or config.attended_facts or 1
 
     def search(states: Tensor, texts: Sequence[str]) -> list[list[Record]]:
-        if recipe.encoded:
-            queries = TextEncoder.of(config, model.device)(texts).numpy()
-        else:
-            queries = make_queries(model, base.tokenizer, recipe, states, texts)
+        queries = make_queries(model, base.tokenizer, recipe, states, texts)
         return best_facts(model, base, queries, texts, k, are_questions=False)
 
     parts = config, base.tokenizer, search, threshold, top_k is not None

@@ -84,9 +84,11 @@ def projected(model: Any, recipe: KeyRecipe, states: Tensor) -> Tensor:
     return model.projection(states) if recipe.projection else states
 
 
-def make_queries(model: Any, tokenizer: Any, recipe: KeyRecipe, states: Tensor, contexts: Sequence[str]) -> np.ndarray:
-    """`contexts` are the visible texts that lead up to `states`."""
-    pooled = pool(model, tokenizer, contexts, recipe.query_words).to(states.device) if recipe.pooled_weight else None
+def make_queries(model: Any, tokenizer: Any, recipe: KeyRecipe, states: Any, texts: Sequence[str]) -> np.ndarray:
+    """`texts` are the visible ones that lead up to `states`. For the text encoder they are the queries, and suffice."""
+    if recipe.encoded:
+        return TextEncoder.of(model.config, model.device)(texts).numpy()
+    pooled = pool(model, tokenizer, texts, recipe.query_words).to(states.device) if recipe.pooled_weight else None
     return recipe.vectors(projected(model, recipe, states), pooled=pooled).cpu().numpy()
 
 
@@ -95,6 +97,4 @@ def question_queries(model: Any, tokenizer: Any, recipe: KeyRecipe, questions: S
     passages = [encoder.question(check_text(question, "A question").strip()) for question in questions]
     for passage in passages:
         check_length(len(passage) - len(encoder.start) - 1, encoder.window - len(encoder.start), "question")
-    if recipe.encoded:
-        return TextEncoder.of(model.config, model.device)(questions).numpy()
-    return make_queries(model, tokenizer, recipe, model._query_states(passages), questions)
+    return make_queries(model, tokenizer, recipe, None if recipe.encoded else model._query_states(passages), questions)
