@@ -13,6 +13,7 @@ from colmlm_hf.errors import CoLMLMError
 from colmlm_hf.generation import products
 from colmlm_hf.generation.engines import compiled
 from colmlm_hf.generation.engines.flat import FlatEngine, torch_engine
+from colmlm_hf.generation.engines.halved import HalvedEngine
 from colmlm_hf.generation.engines.padded import PaddedEngine
 from colmlm_hf.generation.methods.continuous import ContinuousQuery
 from colmlm_hf.modeling.adapters import add_lora
@@ -66,6 +67,20 @@ def test_halved_weights_round_and_follow_training(model):
         model.half().float()
         model.model.layers[0].mlp.up_proj.weight.neg_()
         torch.testing.assert_close(logits(), model(torch.tensor([[5, 6, 7]])).logits[0, -1], atol=1e-4, rtol=0)
+
+
+@pytest.mark.skipif(not products.can_halve(), reason="needs x86 with AVX2")
+@pytest.mark.parametrize("length", [3, 40])
+def test_a_bfloat16_model_takes_the_halved_weights_for_few_tokens(model, length):
+    def logits():
+        return model._engine(1).outcomes({0: list(range(length))}, {0: length})[0][-1]
+
+    with torch.no_grad():
+        model.bfloat16()
+        own, model._may_round = logits(), True
+        halved = logits()
+    assert isinstance(model._engine(1), HalvedEngine) and halved.dtype == torch.float32
+    torch.testing.assert_close(halved, own, atol=0.3 if length == 3 else 0, rtol=0)
 
 
 def test_hooks_adapters_and_biases_keep_transformers_own_pass(model, tokenizer, kb):

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 _FEW_TOKENS, _VERY_FEW_TOKENS = 128, 5
+_BF16_TOKENS = 20  # for more, a processor that has bfloat16 is faster in that than with the copy
 
 
 def _processor() -> dict[str, Any]:
@@ -57,8 +58,12 @@ class HalvedProducts(Products):
     """Reads a copy of the weights in fp16, and computes in fp32. For a processor that `can_halve`."""
 
     def __init__(self, *weights: Tensor) -> None:
+        super().__init__(*weights)
         self._sizes = [len(weight) for weight in weights]
-        self._packed = torch.ops.quantized.linear_prepack_fp16(torch.cat(weights).detach(), None)
+        self._packed = torch.ops.quantized.linear_prepack_fp16(torch.cat(weights).detach().float(), None)
 
     def __call__(self, inputs: Tensor) -> list[Tensor]:
-        return torch.ops.quantized.linear_dynamic_fp16(inputs, self._packed).split(self._sizes, 1)
+        if inputs.dtype == torch.bfloat16 and len(inputs) > _BF16_TOKENS:
+            return super().__call__(inputs)
+        outputs = torch.ops.quantized.linear_dynamic_fp16(inputs.float(), self._packed)
+        return outputs.to(inputs.dtype).split(self._sizes, 1)

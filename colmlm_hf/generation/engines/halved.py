@@ -1,4 +1,7 @@
-"""The engine for dtype "auto" where bfloat16 is slow: a step reads half the bytes, and computes in fp32."""
+"""The engine for dtype "auto" on x86: a step reads the weights in fp16, and multiplies in fp32.
+
+That is half the bytes of fp32. It also beats torch's bfloat16 products, which are slow for a few tokens.
+"""
 
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -10,14 +13,15 @@ from colmlm_hf.generation.engines.flat import FlatEngine
 from colmlm_hf.generation.llama import Llama, is_llama, is_plain
 from colmlm_hf.generation.products import HalvedProducts, can_halve
 
-_MOST_PARAMETERS = 10**9  # the copy takes half as much memory again
+_DTYPES = torch.float32, torch.bfloat16
+_MOST_PARAMETERS = 10**9  # the copy takes two bytes for each
 _copies: WeakKeyDictionary[Any, tuple[Any, Llama, HalvedProducts]] = WeakKeyDictionary()
 
 
 class HalvedEngine(FlatEngine):
     @staticmethod
     def suits(model: Any) -> bool:
-        plain = model.device.type == "cpu" and model.dtype == torch.float32 and is_plain(model.lm_head)
+        plain = model.device.type == "cpu" and model.dtype in _DTYPES and is_plain(model.lm_head)
         return plain and can_halve() and is_llama(model.model) and model.num_parameters() <= _MOST_PARAMETERS
 
     def __init__(self, model: Any, batch_size: int) -> None:
@@ -28,4 +32,4 @@ class HalvedEngine(FlatEngine):
         _, self._llama, self._head = _copies[model]
 
     def logits(self, states: Tensor) -> Tensor:
-        return self._head(states)[0]
+        return self._head(states)[0].float()
