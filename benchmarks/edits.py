@@ -4,6 +4,9 @@ KB is a base of DATA's leads, as answers.py leaves one; a copy is edited. The ne
 
 - kind: a number gets other digits. Anything else gets the answer to another document's question that begins alike.
 - shape: any other document's value with the same pattern of capitals and digits, which often makes nonsense.
+
+The bystanders are further probes that were right, on facts that are not edited. Each row is also run with no lead for
+corrections in the ranker.
 """
 
 import argparse
@@ -17,12 +20,14 @@ from collections.abc import Sequence
 from itertools import takewhile
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 from measuring import hardware
 from question_sets import Probe, is_right, leads
 
 from colmlm_hf import KnowledgeBase
 from colmlm_hf.generation.completion import complete
+from colmlm_hf.modeling import ranker
 from colmlm_hf.training.starter_data.prompts import shape_of
 
 EDITS, _NEW_TOKENS = 200, 16
@@ -63,23 +68,19 @@ def answered(base: KnowledgeBase, loaded: tuple[Any, Any], probes: Sequence[Prob
         cited = next((one for one in result.lookups if one.hit and is_right(one.value, probe.answers)), None)
         if cited and is_right(result.text, probe.answers):
             found.setdefault(cited.fact_id, (probe, cited.value))
-        if len(found) == EDITS:
-            break
     return found
 
 
-def followed(kb: Path, edits: Edits) -> dict[str, int]:
-    with tempfile.TemporaryDirectory() as folder:
-        base = KnowledgeBase.from_pretrained(shutil.copytree(kb, Path(folder, "kb")))
-        loaded = base.load_model(dtype="auto")
-        for fact_id, (_, value) in edits.items():
-            base.edit(fact_id, value)
-        rows = list(zip(edits.items(), continued(base, loaded, [probe for probe, _ in edits.values()]), strict=True))
+def followed(base: KnowledgeBase, loaded: tuple[Any, Any], edits: Edits, others: Sequence[Probe]) -> dict[str, int]:
+    rows = list(zip(edits.items(), continued(base, loaded, [probe for probe, _ in edits.values()]), strict=True))
+    kept = zip(others, continued(base, loaded, others), strict=True)
     return {
         "edited": len(edits),
         "retrieved": sum(any(one.fact_id == fact_id for one in result.lookups) for (fact_id, _), result in rows),
         "new_value": sum(is_right(result.text, [value]) for (_, (_, value)), result in rows),
         "old_value": sum(is_right(result.text, probe.answers) for (_, (probe, _)), result in rows),
+        "bystanders": len(others),
+        "bystanders_right": sum(is_right(result.text, probe.answers) for probe, result in kept),
     }
 
 
@@ -90,14 +91,23 @@ def main() -> None:
     options, rng = parser.parse_args(), random.Random(0)
     logging.disable()  # or most edits would warn that the old value stands elsewhere too
     base, probes = KnowledgeBase.from_pretrained(options.kb), leads(options.data).probes
-    found = answered(base, base.load_model(dtype="auto"), rng.sample(probes, 2 * EDITS))
+    right = list(answered(base, base.load_model(dtype="auto"), rng.sample(probes, 2 * EDITS)).items())
+    others = [probe for _, (probe, _) in right[EDITS:]]
     ways: list[tuple[str, Any, Any]] = [
         ("kind", of_the_same_kind, probes),
         ("shape", of_the_same_shape, base.list_facts()),
     ]
     for name, draw, pool in ways:
-        edits = {fact_id: (probe, draw(value, probe, pool, rng)) for fact_id, (probe, value) in found.items()}
-        print(json.dumps({"values": name, **followed(options.kb, edits), "hardware": hardware()}), flush=True)
+        edits = {fact_id: (probe, draw(value, probe, pool, rng)) for fact_id, (probe, value) in right[:EDITS]}
+        with tempfile.TemporaryDirectory() as folder:
+            copy = KnowledgeBase.from_pretrained(shutil.copytree(options.kb, Path(folder, "kb")))
+            loaded = copy.load_model(dtype="auto")
+            for fact_id, (_, value) in edits.items():
+                copy.edit(fact_id, value)
+            for lead in (ranker.CORRECTION_LEAD, 0):
+                with mock.patch.object(ranker, "CORRECTION_LEAD", lead):
+                    figures = followed(copy, loaded, edits, others)
+                print(json.dumps({"values": name, "lead": lead, **figures, "hardware": hardware()}), flush=True)
 
 
 if __name__ == "__main__":

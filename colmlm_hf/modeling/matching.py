@@ -79,7 +79,7 @@ def _likeness(model: Any, tokenizer: Any, words: list[str], asked: list[int]) ->
     stems = torch.tensor([numbers.setdefault(w[:_STEM_LETTERS] if w.isalpha() else w, len(numbers)) for w in words])
     likeness = (vectors[asked] @ vectors.T).maximum(_STEM_LIKENESS * (stems[asked, None] == stems))
     likeness[:, 0] = 0
-    return likeness, torch.tensor([max((idf.item(token) for token in bag), default=0.0) for bag in bags]) / idf.max()
+    return likeness, torch.tensor([max(map(idf.item, bag), default=0.0) for bag in bags]) / idf.max()
 
 
 @torch.no_grad()

@@ -12,6 +12,9 @@ from colmlm_hf.knowledge.records import Record
 from colmlm_hf.modeling.keys import KeyRecipe
 from colmlm_hf.modeling.matching import FACT_FEATURES, WORD_FEATURES, Matches, match
 
+# Keys and the ranker judge whether a value suits the query, and would pass over a correction that goes against
+# expectation. Its logit gets the least lead with which 95% of such edits held, on held-out training documents.
+CORRECTION_LEAD = 3.0
 _WORD_WIDTH, _SUMMARY_WIDTH, _FACT_WIDTH = 32, 12, 48
 LAYERS = {
     "word_in": (_WORD_WIDTH, WORD_FEATURES),
@@ -58,9 +61,10 @@ class Ranker(nn.Module):
             state_dict[name] = torch.cat([table[:, :-1], lacking, table[:, -1:]], 1)
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
-    def forward(self, matches: Matches) -> Tensor:
+    def forward(self, matches: Matches, edited: Sequence[bool] = (False,)) -> Tensor:
         """From 0 to 1: how likely each fact is to be the answer, if the choice were between it and none."""
-        return logits_of({name: table.float().cpu() for name, table in self.named_buffers()}, matches).sigmoid()
+        logits = logits_of({name: table.float().cpu() for name, table in self.named_buffers()}, matches)
+        return (logits + CORRECTION_LEAD * torch.tensor(edited)).sigmoid()
 
 
 def cosines(recipe: KeyRecipe, query: np.ndarray, keys: np.ndarray) -> Tensor:
@@ -81,8 +85,7 @@ def best_facts(
         facts, around, keys = base._surroundings(nearest)
         if facts:
             matches = match(model, base.tokenizer, text, are_questions, around, cosines(recipe, query, keys))
-            facts = [
-                Record(fact, score=score) for fact, score in zip(facts, model.ranker(matches).tolist(), strict=True)
-            ]
+            scores = model.ranker(matches, [fact.edited for fact in facts]).tolist()
+            facts = [Record(fact, score=score) for fact, score in zip(facts, scores, strict=True)]
         found.append(sorted(facts, key=lambda fact: -fact.score)[:k])
     return found
