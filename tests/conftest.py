@@ -33,7 +33,7 @@ def own_layers(tmp_path_factory, monkeypatch):
 
 @pytest.fixture(autouse=True)
 def auto_is_fp32(monkeypatch):
-    """On every processor, so that a command's results can be compared exactly."""
+    """On every processor, so that a command's results do not depend on whether it has bf16."""
     others = {name: value for name, value in torch.cpu.get_capabilities().items() if "bf16" not in name}
     monkeypatch.setattr("torch.cpu.get_capabilities", lambda: others)
 

@@ -22,6 +22,7 @@ from colmlm_hf.evaluation.system import System
 from colmlm_hf.generation.completion import complete
 from colmlm_hf.indexing.readers.columns import Row
 
+EXACT = "--dtype", "float32"  # "auto" decodes with the weights in fp16
 SHORT = "--max-new-tokens", 8
 ALWAYS = "--kb", "kb", "--retrieval-threshold", -1, *SHORT
 
@@ -29,7 +30,7 @@ ALWAYS = "--kb", "kb", "--retrieval-threshold", -1, *SHORT
 def test_outputs_are_those_of_generate_with_the_papers_prompt(evaluating, model, tokenizer, kb):
     prompts = [one["question"] + "\nThe answer is" for one in QUESTIONS]
     for lookup in ("auto", "force", "off"):
-        (result,) = evaluating("triviaqa", "--kb", "kb", "--lookup", lookup, "--batch-size", 3).rows
+        (result,) = evaluating("triviaqa", "--kb", "kb", "--lookup", lookup, "--batch-size", 3, *EXACT).rows
         expected = complete(model, tokenizer, prompts, 1, knowledge_base=kb, lookup=lookup, max_new_tokens=32)
         saved = [[one["prompt"], one["text"], one["lookups"]] for one in examples_of(result)]
         assert as_json(saved) == about([[one.prompt, one.text, one.lookups] for one in expected])
@@ -150,8 +151,8 @@ def test_a_run_names_its_command_and_a_changed_base_makes_another(evaluating, co
 
 def test_two_processes_give_what_one_does(evaluating):
     arguments = "eval", "triviaqa", "--model", "ours", "--data", "data", "--device", "cpu", "--json", *ALWAYS
-    shared = json.loads(call(*launcher("ddp"), "-m", "colmlm_hf.cli", *arguments, "--dtype", "float32", "--out", "two"))
-    (alone,) = evaluating("triviaqa", *ALWAYS).rows
+    shared = json.loads(call(*launcher("ddp"), "-m", "colmlm_hf.cli", *arguments, *EXACT, "--out", "two"))
+    (alone,) = evaluating("triviaqa", *ALWAYS, *EXACT).rows
     assert as_json(examples_of(shared)) == about(examples_of(alone))
 
 

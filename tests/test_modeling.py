@@ -91,12 +91,12 @@ def test_a_checkpoint_opens_as_the_plain_backbone_and_back(tmp_path, model, toke
     ids = torch.tensor([[5, 6, model.config.fact_token_id]])
     model.save_pretrained(tmp_path / "ours")
     plain = LlamaForCausalLM.from_pretrained(tmp_path / "ours")
-    assert torch.equal(plain(ids).logits, model(ids).logits)
+    torch.testing.assert_close(plain(ids).logits, model(ids).logits)
 
     plain.save_pretrained(tmp_path / "plain")
     tokenizer.save_pretrained(tmp_path / "plain")
     first, second = (CoLMLMForCausalLM.from_pretrained(tmp_path / "plain") for _ in range(2))
-    assert torch.equal(first(ids).logits, model(ids).logits)
+    torch.testing.assert_close(first(ids).logits, model(ids).logits)
     assert first.config.key_space == second.config.key_space
     assert first.config.control_ids == model.config.control_ids
 

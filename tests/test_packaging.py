@@ -20,7 +20,7 @@ from colmlm_hf.resources import find_preset, shipped
 
 assert colmlm_hf.__file__.startswith(os.environ["PYTHONPATH"]) and find_preset("training/recipes", "tiny", ".yaml")
 assert shipped("hub_cards/notebook.ipynb").is_file()
-main(["demo", "--json"])
+main(["demo", "--json", "--dtype", "float32"])
 """
 
 
