@@ -7,20 +7,26 @@ import shutil
 import pytest
 import torch
 from evaluation_helpers import examples_of, marking, write_benchmarks
-from helpers import about, as_json, make_model, run_python, write_lines
+from helpers import about, as_json, make_model, row, run_python, write_lines
 from method_helpers import RIVALS, ROWS, STARTS, naive_fused, naive_written, save_text_encoder
+from peft import LoraConfig, get_peft_model
 from scripted_server import ScriptedServer
 from training_helpers import make_trainer, run, weights
 
-from colmlm_hf import CoLMLMCollator, KnowledgeBase
+from colmlm_hf import CoLMLMCollator, KnowledgeBase, QuestionGenerator
 from colmlm_hf.corpus.documents import parse_document
 from colmlm_hf.errors import CoLMLMError
 from colmlm_hf.evaluation.perplexity import document_losses
 from colmlm_hf.evaluation.system import System
+from colmlm_hf.generation.rows import Row
+from colmlm_hf.indexing.spanning import record
+from colmlm_hf.knowledge.records import Record
 from colmlm_hf.modeling.attention import grouped_attention
 from colmlm_hf.modeling.loading import load_model
+from colmlm_hf.modeling.lookups import method_of
 from colmlm_hf.training import pretrain
 from colmlm_hf.training.objective import forward
+from colmlm_hf.training.settings import parse
 
 WRITING = RIVALS[:2]
 
@@ -119,6 +125,30 @@ def test_stored_questions_lose_what_is_erased_and_follow_their_source(system, me
     assert model.ask("When did […] ring?", kb, 0.999).answer == "1907"
 
 
+@pytest.mark.parametrize("method", ["asker"])
+def test_a_correction_keeps_its_question_and_others_keep_what_the_text_still_says(system, method):
+    model, _, kb = system
+    marked = row("ida", "", "[Ida Quill] went to [the University of Oslo]. Ida Quill left in [1907].")
+    questions = "Who went?", "Which university was it?", "When did Ida Quill leave?"
+    facts = [{**fact, "question": one} for fact, one in zip(marked["facts"], questions, strict=True)]
+    kb.add_documents([{**marked, "facts": facts}], spans="rules")
+    name, university, _ = kb.list_facts("ida")
+    kb.edit(university.fact_id, "Yale")
+    kb.delete(name.fact_id)
+    assert [one.answer for one in model.ask(questions[1:], kb, 0.999)] == ["Yale", "1907"]
+
+
+@pytest.mark.parametrize("method", ["asker"])
+def test_rekeying_drops_another_methods_queries_and_writes_askers(system, method, work, asker, monkeypatch, caplog):
+    model, tokenizer, kb = system
+    relational = load_model(work / "relational")
+    kb.rekey(*relational)
+    assert "no question or triple" in caplog.text and not kb.audit("Who designed it?")
+    monkeypatch.setattr("colmlm_hf.indexing.spanning.QuestionGenerator", lambda **_: QuestionGenerator(asker))
+    record(kb._store, "starter")
+    assert model.ask("Who designed it?", kb.rekey(model, tokenizer), 0.999).answer == "Henrietta Voss"
+
+
 @pytest.mark.parametrize("method", ["relational"])
 def test_a_fact_with_no_query_is_found_by_its_sentence(system, method, caplog):
     model, _, kb = system
@@ -145,6 +175,27 @@ def test_written_keys_outlast_training_but_not_another_encoder(system, method, t
     make_trainer(tmp_path, model, tokenizer, ROWS, method=method, max_steps=1, text_encoder=other).train()
     with pytest.raises(CoLMLMError, match="another text encoder"):
         model.ask("Who?", kb)
+
+
+@pytest.mark.parametrize("method", ["cross-attention"])
+def test_further_training_does_not_lose_the_methods_layers(system, method, tmp_path):
+    model, tokenizer, _ = system
+    with pytest.raises(CoLMLMError, match="method is cross-attention"):
+        make_trainer(tmp_path, model, tokenizer, ROWS)
+    adapted = get_peft_model(model, LoraConfig(target_modules=["q_proj"]))
+    make_trainer(tmp_path / "own-lora", adapted, tokenizer, ROWS, method=method).save_model()
+    torch.testing.assert_close(load_model(tmp_path / "own-lora")[0].fusion.state_dict(), model.fusion.state_dict())
+
+
+@pytest.mark.parametrize("method", ["cross-attention"])
+def test_a_fact_that_is_attended_to_again_later_is_cited_again(system, method):
+    model, _, kb = system
+    row, (fact,) = Row([5], model.config.control_ids, 99), kb.search("Who?", 1)
+    for attended in (True, True, False, True):
+        if attended:
+            row.record(Record(fact, hit=True), [])
+        row.append(5, [], False)
+    assert len(method_of(model, kb, 0.7).citations(row)) == 2
 
 
 @pytest.mark.parametrize("fault", ["unclosed", "stray token", "empty"])
@@ -232,6 +283,8 @@ def test_the_commands_take_each_method(work, method, colmlm, hub, tmp_path):
     model, corpus = work / method, work / "corpus.jsonl"
     assert colmlm("index", corpus, "--kb", "kb", "--model", model, "--spans", "rules", "--json").rows[0]["facts"] == 8
     assert "[1]" in colmlm("generate", STARTS[0], "--kb", "kb").out
+    paper = colmlm("ask", "Who?", "--kb", "kb", "--preset", "paper")
+    assert paper.status == 0 if method in WRITING else "leave --preset out" in paper.err
     for task, figure in (("perplexity", "dynamic"), ("query-time", "query_ms")):
         place = ("--kb", "kb") if task == "perplexity" else ("--model", model)
         (result,) = colmlm("eval", task, *place, "--data", corpus, "--json").rows
@@ -272,6 +325,9 @@ def test_a_fact_is_forgotten_under_each_method(system, method):
     model, _, kb = system
     assert kb.forget("Where was Tessa Orlan born?", values=["Marrowgate"]).deleted
     assert not kb.audit("Marrowgate") and model.ask("Where was she born?", kb, -1).answer != "Marrowgate"
+    if method in WRITING:
+        kb._model, model.config.retrieval_threshold = model, -1
+        assert not kb.forget("Where was Tessa Orlan born?").deleted
 
 
 @pytest.mark.parametrize("method", ["relational", "cross-attention"])
@@ -315,6 +371,11 @@ def test_bad_settings_are_refused(work, flags, message, monkeypatch, tmp_path):
     )
     with pytest.raises(SystemExit, match=message):
         pretrain.main(["tiny", "--output_dir", str(tmp_path), *flags.split()])
+
+
+def test_another_encoder_does_not_inherit_the_recipes_settings(tmp_path):
+    _, args = parse(["paper-135m-wikipedia", "--method=asker", "--text_encoder=org/own", f"--output_dir={tmp_path}"])
+    assert (args.text_encoder, args.text_encoder_dimension, args.text_encoder_task) == ("org/own", None, None)
 
 
 @pytest.mark.parametrize("method", ["asker"])

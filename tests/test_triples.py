@@ -54,6 +54,12 @@ def test_only_training_keeps_an_object_that_the_text_does_not_state(tmp_path):
     assert read_documents(path, ReadOptions(read_markup=False))[0].text == "Title. Plain."
 
 
+def test_given_facts_keep_the_text_that_they_are_offsets_in(tmp_path):
+    row = {"text": "Born 1801.", "annotated_text": f"Born {call('1801')} 1801.", "facts": [{"start": 5, "end": 9}]}
+    (document,) = read_documents(write_lines(tmp_path / "rows.jsonl", [row]))
+    assert [document.text[fact.start : fact.end] for fact in document.facts] == ["1801"]
+
+
 def test_a_reply_never_changes_the_text():
     chunk = "She was born in Marrowgate in 1961, and left it."
     reply = "She is born in<SUBJECT>She<RELATION>town<OBJECT> Marrowgate</FACT> Marrowgate"

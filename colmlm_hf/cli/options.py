@@ -155,11 +155,11 @@ def load(model: str | None, device: str, dtype: str, kb: KnowledgeBase | None = 
 
 
 def check_preset(kb: KnowledgeBase, preset: Preset | None) -> None:
-    if preset and kb.manifest.key_recipe["name"] != preset:
-        raise CoLMLMError(
-            f"The base at {kb.folder} has {kb.manifest.key_recipe['name']} keys, not the paper's. "
-            "Index the documents into a new base with --preset paper."
-        )
+    recipe = kb.manifest.key_recipe
+    if preset and recipe["name"] != preset and not recipe.get("encoded"):
+        anew = "Index the documents into a new base with --preset paper."
+        remedy = "Its model makes no others, so leave --preset out." if recipe.get("projection") else anew
+        raise CoLMLMError(f"The base at {kb.folder} has {recipe['name']} keys, not the paper's. {remedy}")
 
 
 def threshold_of(threshold: float | None, preset: Preset | None) -> float | None:

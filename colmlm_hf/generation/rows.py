@@ -48,6 +48,10 @@ class Row:
         self.stream += [self.control.fact, *splice]
         return True
 
+    def lookup_steps(self) -> list[int]:
+        """How many new visible tokens came before each lookup."""
+        return [count for count, _ in self._lookups]
+
     def citations(self, tokenizer: Any) -> list[Record]:
         """The lookups, each with its place in the finished text and whether the text took up its value."""
         text = continuation(tokenizer, self.prompt, self.new) if self._lookups else ""

@@ -41,14 +41,15 @@ def check_model(model: Any) -> Any:
 
 def recipes_of(model: Any) -> set[str]:
     own = KeyRecipe(**model.config.key_recipe)
-    return {own.name} if own.projection or own.encoded else {own.name, "paper"}
+    return {own.name} if own.projection else {own.name, "paper"}
 
 
 def recipe_for(model: Any, name: str | None) -> KeyRecipe:
+    """Asker's and Rel-LMLM's own keys are the paper's."""
     own, names = KeyRecipe(**model.config.key_recipe), recipes_of(model)
     if name not in (None, *names):
         raise CoLMLMError(f"This model makes no {name!r} keys. Choose from: {', '.join(sorted(names))}.")
-    return own if name in (None, own.name) else KeyRecipe()
+    return own if name in (None, own.name) or own.encoded else KeyRecipe()
 
 
 def start_base(

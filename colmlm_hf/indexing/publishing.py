@@ -32,11 +32,16 @@ _QUESTION = "What would you like to know?"
 _REPLACED = (f"{SEGMENTS}/*", "model-*/*", "quantizer-*.faiss")
 
 
+def _adapter_settings(base: KnowledgeBaseReader) -> dict[str, Any]:
+    return json.loads((base._adapter / "colmlm_adapter.json").read_bytes()) if base._adapter.is_dir() else {}
+
+
 def _backbone(base: KnowledgeBaseReader) -> tuple[str, str | None] | None:
-    if not base._adapter.is_dir():
-        return None
-    settings = json.loads((base._adapter / "colmlm_adapter.json").read_bytes())
-    return settings["backbone"], settings["backbone_revision"]
+    """Of the base's own adapter, if others can download all that it needs."""
+    settings = _adapter_settings(base)
+    encoder = settings.get("frozen_encoder")
+    public = settings and is_hub_id(settings["backbone"]) and (not encoder or is_hub_id(encoder["name"]))
+    return (settings["backbone"], settings["backbone_revision"]) if public else None
 
 
 def _linked(base: KnowledgeBaseReader, model: str | None, revision: str | None, token: Any) -> Manifest:
@@ -45,7 +50,7 @@ def _linked(base: KnowledgeBaseReader, model: str | None, revision: str | None, 
     if model is None:
         if revision:
             raise CoLMLMError("A model's revision needs the model's name. Give --model too.")
-        if is_hub_id(manifest.model) or (backbone and is_hub_id(backbone[0])):
+        if is_hub_id(manifest.model) or backbone:
             return manifest
         raise CoLMLMError(
             "Only its own model can search a base, and this one's is not on the Hub. "
@@ -83,7 +88,7 @@ def _files(base: KnowledgeBaseReader, manifest: Manifest) -> dict[str, Path | by
     paths += [base.folder / name for name in (STORE, manifest.quantizer) if name]
     own = (base.folder / manifest.model_folder).rglob("*")
     backbone = _backbone(base)
-    paths += [path for path in own if base._adapter not in path.parents or (backbone and is_hub_id(backbone[0]))]
+    paths += [path for path in own if base._adapter not in path.parents or backbone]
     named = {path.relative_to(base.folder).as_posix(): path for path in paths}
     files = {name: path for name, path in named.items() if any(fnmatch(name, pattern) for pattern in FETCHED)}
     return {**files, MANIFEST: manifest.as_json().encode()}

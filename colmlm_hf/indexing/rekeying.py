@@ -1,23 +1,23 @@
 """Computing a base's keys again, for the facts that lack one or for another model."""
 
-from collections.abc import Callable
-from dataclasses import replace
-from functools import partial
+import logging
 from pathlib import Path
 from typing import Any
 
+from colmlm_hf.annotation.rules import RULES
 from colmlm_hf.corpus.documents import Document
+from colmlm_hf.corpus.queries import QUERY_FORMS, query_of
 from colmlm_hf.indexing.encoder import KeyEncoder
 from colmlm_hf.indexing.jobs import NOTE
 from colmlm_hf.indexing.rewriting import GAP
 from colmlm_hf.indexing.spanning import SpanFinder
 from colmlm_hf.knowledge import compaction, copying
-from colmlm_hf.knowledge.codec import Codec
 from colmlm_hf.knowledge.rows import StoredDocument, StoredFact, read_document
 from colmlm_hf.knowledge.schema import inheritance
 from colmlm_hf.knowledge.store import state
 from colmlm_hf.knowledge.writer import Writer
 
+logger = logging.getLogger(__name__)
 _DOCUMENTS_AT_ONCE = 32
 
 
@@ -67,22 +67,34 @@ def draft_for(
         job, inherited = ["rekey", state(db, "contents"), model.config.key_space, spans], inheritance(db)
     inherited = inherited._replace(spans=spans or inherited.spans)
     draft = copying.resume(folder, job) or start_base(folder, model, tokenizer, name, inherited, job)
-    keys = partial(missing_keys, model, tokenizer, recipe)
-    find = partial(SpanFinder(), spans, get_model=lambda: model, gaps=not recipe.blocks) if spans else None
-    copying.copy_documents(
-        source.store, draft, partial(_renew, keys, draft.codec, find), progress, copying.count_documents(draft.store)
-    )
+    method, finder = model.config.method, SpanFinder()
+
+    def renew(documents: list[StoredDocument]) -> None:
+        if spans:
+            found = finder(spans, [one.plain() for one in documents], lambda: model, gaps=not recipe.blocks)
+            for document, own in zip(documents, found, strict=True):
+                document.facts = _respanned(document, own)
+        for fact in (fact for document in documents for fact in document.facts):
+            fact.read, fact.query = None, fact.query if method == source.manifest.method else None
+        if method == "asker" and inherited.spans != RULES:
+            _ask(documents, finder.with_questions([one.plain() for one in documents], lambda: model))
+        unasked.extend(one.id for one in documents if method in QUERY_FORMS and any(not f.query for f in one.facts))
+        for document, (keys, reads) in zip(documents, missing_keys(model, tokenizer, recipe, documents), strict=True):
+            for fact, blob, read in zip(document.facts, draft.codec.encode(keys), reads, strict=True):
+                fact.keys, fact.read = [blob], read
+
+    unasked: list[str] = []
+    copying.copy_documents(source.store, draft, renew, progress, copying.count_documents(draft.store))
+    if unasked:
+        logger.warning(
+            f"{len(unasked)} documents have facts with no question or triple, so their sentences are their keys, which "
+            "are found less often. Index what `colmlm annotate` makes of them instead."
+        )
     return draft
 
 
-def _renew(
-    keys_of: Callable[..., Any], codec: Codec, find: Callable[..., Any] | None, documents: list[StoredDocument]
-) -> None:
-    if find:
-        for document, found in zip(documents, find([document.plain() for document in documents]), strict=True):
-            document.facts = _respanned(document, found)
-    for document in documents:
-        document.facts = [replace(fact, read=None) for fact in document.facts]
-    for document, (keys, reads) in zip(documents, keys_of(documents), strict=True):
-        for fact, blob, read in zip(document.facts, codec.encode(keys), reads, strict=True):
-            fact.keys, fact.read = [blob], read
+def _ask(documents: list[StoredDocument], asked: list[Document]) -> None:
+    for document, own in zip(documents, asked, strict=True):
+        questions = {fact.start: query_of(fact, "asker") for fact in own.facts or ()}
+        for fact in document.facts:
+            fact.query = fact.query or questions.get(fact.start)

@@ -2,8 +2,9 @@
 
 import re
 from bisect import bisect_right
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
+from functools import partial
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -95,15 +96,28 @@ def rewritten(document: StoredDocument, given: Iterable[Change], title: str | No
 
 
 def _cut_queries(old: StoredDocument, new: StoredDocument, changes: list[Change]) -> None:
-    """One fact's query may give another's value away. It loses the changed phrases, and the words that have gone."""
-    before, after = (set(_WORD.findall(f"{one.title} {one.text}".lower())) for one in (old, new))
+    """One fact's query may give another's value away. It loses the changed phrases, and the words that have gone.
+
+    A change to one fact spares a phrase that the text still has. A correction's own query loses only whole phrases.
+    """
+    before, after = (f"{one.title} {one.text}".lower() for one in (old, new))
     kept = " ".join([new.title, *(change.value or "" for change in changes)]).lower()
-    phrases = {phrase for change in changes if (phrase := old.text[change.start : change.end].lower()) not in kept}
-    if gone := sorted(phrases | (before - after), key=len, reverse=True):
-        pattern = re.compile(rf"(?<![^\W_])(?:{'|'.join(map(re.escape, gone))})(?![^\W_])", re.IGNORECASE)
-        for fact in new.facts:
-            if fact.query and (query := pattern.sub(GAP, fact.query)) != fact.query:
-                fact.query, fact.read, fact.keys = query, None, []
+    phrases = {
+        phrase
+        for change in changes
+        if (phrase := old.text[change.start : change.end].lower()) not in (after if change.fact_id else kept)
+    }
+    corrected = {change.fact_id for change in changes if change.value}
+    of_own, of_others = _cutter(phrases), _cutter(phrases | set(_WORD.findall(before)) - set(_WORD.findall(after)))
+    for fact in new.facts:
+        cut = of_own if fact.edited and fact.id in corrected else of_others
+        if fact.query and (query := cut(fact.query)) != fact.query:
+            fact.query, fact.read, fact.keys = query, None, []
+
+
+def _cutter(phrases: set[str]) -> Callable[[str], str]:
+    choices = "|".join(map(re.escape, sorted(phrases, key=len, reverse=True))) or "(?!)"
+    return partial(re.compile(rf"(?<![^\W_])(?:{choices})(?![^\W_])", re.IGNORECASE).sub, GAP)
 
 
 def _first_line(text: str) -> str:

@@ -85,10 +85,12 @@ def apply_adapter(model: Any, tokenizer: Any, folder: Path, trainable: bool = Fa
     if not (folder / _WEIGHTS).is_file():  # PEFT would fall back on a pickle
         raise CoLMLMError(f"The adapter in {folder} has no {_WEIGHTS}. Copy the whole folder again.")
     settings = read_settings(folder)
+    new_parts = any(settings.get(name) != getattr(model.config, name) for name in ("method", "frozen_encoder"))
     model.config.update({name: settings.get(name) for name in _FIELDS})
     add_query_tokens(model, tokenizer, settings["method"])
     model._set_key_recipe(KeyRecipe(**settings["key_recipe"]))
-    model._set_fusion()
+    if new_parts:
+        model._set_fusion()
     for part, path in _parts(model, folder):
         part.load_state_dict(load_file(path))
     return PeftModel.from_pretrained(model, str(folder), torch_device="cpu", is_trainable=trainable)

@@ -59,7 +59,7 @@ def push_model(
     if encoder and not is_hub_id(encoder):
         raise CoLMLMError(
             f"This model's text encoder is in {encoder}, which others cannot download. Publish it, and give its Hub id "
-            "as frozen_encoder's name in config.json."
+            "as frozen_encoder's name in config.json, or for an adapter in colmlm_adapter.json."
         )
     if index:
         Repo.check_name(index)

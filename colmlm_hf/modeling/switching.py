@@ -67,6 +67,11 @@ def switch_method(model: Any, tokenizer: Any, args: Any, key_recipe: str | None 
     `adapted` says that it has an adapter already, which could neither train nor save a new token or layer.
     """
     config, method = model.config, args.method
+    if method == "colmlm" and config.frozen_encoder and not key_recipe:  # the default, and so perhaps an oversight
+        raise CoLMLMError(
+            f"This model's method is {config.method}. Give that as the method to train it further, or "
+            "`colmlm train --key_recipe paper` to turn it into Co-LMLM."
+        )
     encoder = _text_encoder(config.frozen_encoder, args) if method in (*QUERY_FORMS, "cross-attention") else None
     recipe, own = _recipe(model, args, encoder, key_recipe), KeyRecipe(**config.key_recipe)
     new_parts = encoder != config.frozen_encoder or (method != config.method and encoder is not None)

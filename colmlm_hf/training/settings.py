@@ -75,6 +75,7 @@ def _reconcile(recipe: Recipe, flags: Recipe) -> None:
         ("gradient_accumulation_steps", ["global_batch_size"]),
         ("global_batch_size", ["gradient_accumulation_steps"]),
         ("num_train_epochs", ["max_steps"]),
+        ("text_encoder", ["text_encoder_dimension", "text_encoder_task"]),
         ("architecture", ["model_name_or_path", "model_revision"]),
         ("model_name_or_path", ["architecture", "model_revision"]),
     ):

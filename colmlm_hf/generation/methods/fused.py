@@ -65,5 +65,8 @@ class FusedValues(Method):
 
     def citations(self, row: Row) -> list[Record]:
         """Of the steps that attended to one fact in a row: the one at which its value begins, or else the first."""
-        runs = (list(run) for _, run in groupby(super().citations(row), lambda lookup: lookup.fact_id))
+        lookups = super().citations(row)
+        gaps = [step - number for number, step in enumerate(row.lookup_steps())]
+        groups = groupby(zip(gaps, lookups, strict=True), lambda pair: (pair[0], pair[1].fact_id))
+        runs = ([lookup for _, lookup in run] for _, run in groups)
         return [next((lookup for lookup in reversed(run) if lookup.used), run[0]) for run in runs]

@@ -24,6 +24,7 @@ from colmlm_hf.knowledge.rows import StoredFact, read_document
 from colmlm_hf.knowledge.writer import writing
 
 _ANSWERS = 20  # how many are looked through for one that is the subject's
+_SAME_QUERY = 0.99
 
 
 class Forgetting:
@@ -71,6 +72,8 @@ class Forgetting:
                 if subject in reading.owners(start, start + len(GAP)).who:
                     gaps.append(StoredFact(start, start + len(GAP)))
             with_gaps.append(replace(document, facts=gaps))
+        if self.base.manifest.key_recipe.get("encoded"):  # a gap has no query, so any one might have been the answer
+            return fact.score < _SAME_QUERY and any(document.facts for document in with_gaps)
         (query,) = self.encoder.queries([question])
         score = (self.base._surroundings([fact])[2] @ query).max(initial=-1)
         return any((keys @ query > score).any() for keys, _ in self.encoder.keys(with_gaps))

@@ -83,14 +83,15 @@ def _as_json(values: Mapping[Any, Any]) -> dict[str, Any]:
 
 def _text_fields(row: Row, columns: _Columns, options: ReadOptions) -> dict[str, Any]:
     text, facts, metadata = row.values[columns.text], row.values.get("facts"), row.values.get("metadata")
-    if options.text_column is None and reads_calls(row.values.get(_WITH_CALLS), options):
+    if row.cells and not isinstance(facts, list | Mapping):
+        facts = None
+    if facts is None and options.text_column is None and reads_calls(row.values.get(_WITH_CALLS), options):
         text = row.values[_WITH_CALLS]
     if row.cells:
         if isinstance(metadata, str):  # as in our Parquet files, whose rows need not have the same keys
             with suppress(ValueError):
                 metadata = json.loads(metadata)
         text = text if isinstance(text, list | Mapping) else cell_text(text)
-        facts = facts if isinstance(facts, list | Mapping) else None
         metadata = _as_json(metadata) if isinstance(metadata, dict) else None
     elif text is None:
         raise CoLMLMError(f'{row.where}: no "{columns.text}", since it is null. Fill it in, or remove the row.')
