@@ -109,18 +109,21 @@ def build(options: argparse.Namespace) -> Split:
     own, held_own = invented(options.invented, 4)
     long, held_long = invented(options.invented / "long", 3)
     dense, held_dense = invented(options.invented / "dense", 7)
+    reworded, held_reworded = invented(options.invented / "reworded", 6)
+    long = rng.sample([*long, *dense], min(options.long_documents, len(long) + len(dense)))
     ranks = slice(options.seed * options.squad_paragraphs, (options.seed + 1) * options.squad_paragraphs)
     paragraphs, held_paragraphs = squad(options.squad, ranks, random.Random(0))
     rng.shuffle(seed)
-    asked = [*long, *dense, *rng.sample(own, min(options.short_documents, len(own))), *paragraphs]
+    asked = [*long, *reworded, *rng.sample(own, min(options.short_documents, len(own))), *paragraphs]
     asked += seed[: options.seed_documents]
     pages = [excerpt(page, options.seed) for page in web]
     language = [
-        *replies([*own, *long, *long, *dense, *seed[-300:]], rng),
+        *replies([*own, *long, *long, *reworded, *seed[-300:]], rng),
         *map(unasked, [*seed[-60:], *rng.sample(own, len(own) // 20)]),
     ]
     language = [replace(document, id=f"{document.id}-{number}") for number, document in enumerate(language)]
-    held_out = [varied(one, rng) for one in [*held_own, *held_long, *held_dense, *held_seed, *held_paragraphs]]
+    held = [*held_own, *held_long, *held_dense, *held_reworded, *held_seed, *held_paragraphs]
+    held_out = [varied(one, rng) for one in held]
     return (
         [*(with_rivals(varied(document, rng), rng) for document in asked), *language, *pages],
         [with_running_text(document, rng) if rng.random() < 0.4 else document for document in held_out],
@@ -135,7 +138,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--invented", type=Path, default=Path("training/data"))
     parser.add_argument("--squad-paragraphs", type=int, default=400)
     parser.add_argument("--seed-documents", type=int, default=150)
-    parser.add_argument("--short-documents", type=int, default=80, help="of the invented ones; all longer are used")
+    parser.add_argument("--short-documents", type=int, default=80, help="of the invented ones")
+    parser.add_argument("--long-documents", type=int, default=110, help="of long/ and dense/; all reworded/ are used")
     parser.add_argument("--seed", type=int, default=0, help="each takes other text; what is held out stays the same")
     parser.add_argument("--out", type=Path, default=Path("runs/starter-corpus"))
     options = parser.parse_args(argv)
