@@ -1,5 +1,6 @@
-# The bundled starter: its LoRA adapter over SmolLM2-135M, trained on. About an hour on two cores in fp32.
-# training/make_starter_corpus.py writes the two corpora; the bundled adapter's last stage had --seed 3, and ran in bf16.
+# The bundled starter: its LoRA adapter over SmolLM2-135M, trained on. On two cores in bf16 it trains for an hour,
+# and calibration takes up to 45 minutes more.
+# training/make_starter_corpus.py writes the two corpora; the bundled adapter's last stage had --seed 4, and ran in bf16.
 # --model_name_or_path HuggingFaceTB/SmolLM2-135M starts afresh.
 dataset: runs/starter-corpus/train.jsonl
 output_dir: runs/starter
