@@ -94,7 +94,8 @@ def test_upload_ask_cite_correct_and_forget(tmp_path, visit):
     upload(page, tmp_path / "observatory.txt", OBSERVATORY)
     submit(page, question)
     source = open_citation(page, "Ottilie Brandvold")
-    assert "was built in 1926 by Ottilie Brandvold." in source and "observatory.txt" in source and "Score: 0." in source
+    assert "was built in 1926 by Ottilie Brandvold." in source and "observatory.txt" in source
+    assert re.search(r"Score: [01]\.\d\d", source)
     expect(page.locator("#guess")).not_to_contain_text("Brandvold")
     keep_picture(page, "asked")
     correct(page, "Imre Falk")

@@ -105,7 +105,8 @@ def _has_rows(path, table):
 
 def run_on_ray(*arguments, kill_at=None):
     """With `kill_at`, a file's pattern and a table in it, one worker is killed as soon as that has rows."""
-    command = [sys.executable, "-m", "colmlm_hf.cli", *map(str, [*arguments, *RAY, "--dtype", "float32", "--json"])]
+    exact = () if "rules" in arguments else ("--dtype", "float32")  # the rules run no model, and refuse a dtype
+    command = [sys.executable, "-m", "colmlm_hf.cli", *map(str, [*arguments, *RAY, *exact, "--json"])]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
         if kill_at:
             while not any(_has_rows(path, kill_at[1]) for path in Path().glob(kill_at[0])):
@@ -136,7 +137,7 @@ def test_ray_gives_the_same_rows_though_a_worker_is_killed(colmlm, tagger, asker
 def test_ray_gives_the_same_base_though_a_worker_is_killed(colmlm, tagger):
     write_lines(Path("in.jsonl"), corpus(3000))
     command = "index", "in.jsonl", "--model", "model", "--spans", tagger, "--kb"
-    (local,) = colmlm(*command, "local", "--json").rows
+    (local,) = colmlm(*command, "local", "--dtype", "float32", "--json").rows
     assert run_on_ray(*command, "ray", kill_at=(".ray.shards/*/*/facts.sqlite", "facts")) == local
     assert_same_base("local", "ray")
 
