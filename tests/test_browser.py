@@ -95,7 +95,7 @@ def test_upload_ask_cite_correct_and_forget(tmp_path, visit):
     submit(page, question)
     source = open_citation(page, "Ottilie Brandvold")
     assert "was built in 1926 by Ottilie Brandvold." in source and "observatory.txt" in source
-    assert re.search(r"Score: [01]\.\d\d", source)
+    assert re.search(r"Score: (0\.\d\d|1\.00)", source)
     expect(page.locator("#guess")).not_to_contain_text("Brandvold")
     keep_picture(page, "asked")
     correct(page, "Imre Falk")
